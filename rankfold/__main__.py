@@ -1,0 +1,3 @@
+from rankfold.cli import app
+
+app(prog_name="rankfold")

@@ -1,0 +1,55 @@
+"""What every stage of a running job is given."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+import torch
+
+from rankfold.coordinator.engine import Engine
+from rankfold.coordinator.keys import Keys
+from rankfold.coordinator.plan import Plan
+from rankfold.coordinator.resources import Workload
+from rankfold.coordinator.windows import Windows
+from rankfold.storage.store import Store
+from rankfold.workers.task import LayerTask, Share
+
+
+def job_workload(plan: Plan, dtype: torch.dtype) -> Workload:
+    gradients = plan.job.refine or plan.job.precision == "remap"
+    return Workload(
+        plan.checkpoint, plan.structure, plan.length, dtype.itemsize, plan.recipe, plan.targets, gradients
+    )
+
+
+@dataclass(frozen=True)
+class Context:
+    plan: Plan
+    store: Store
+    engine: Engine
+    windows: Windows
+    keys: Keys
+
+    def task(self, index: int, shares: Mapping[str, Share] | None = None) -> LayerTask:
+        """`shares` is the allocation, by full name."""
+        plan, groups, prefix = self.plan, self.plan.targets[index], self.plan.checkpoint.prefix(index)
+        names: Iterable[str] = (member.name for group in groups for member in group.members) if shares else ()
+        return LayerTask(
+            index=index,
+            layout=plan.structure.layouts[index],
+            groups=groups,
+            recipe=plan.recipe,
+            encoding=plan.encoding,
+            dtype=plan.dtype,
+            seed=plan.job.calibration.seed,
+            statistics_keys={group.name: self.keys.statistics(index, group) for group in groups},
+            spectrum_key=self.keys.spectrum(index),
+            shares={name: (shares or {})[prefix + name] for name in names},
+        )
+
+    def missing(self, keys: Mapping[int, str]) -> list[int]:
+        return [index for index, key in keys.items() if not self.store.has(key)]
+
+    def begin(self) -> int:
+        """Starts a pass over the calibration windows; see `Engine.begin`."""
+        dtype = self.engine.compute_dtype(self.plan.dtype, gradients=True)
+        return self.engine.begin(job_workload(self.plan, dtype), dtype, self.windows.calibration)

@@ -1,0 +1,88 @@
+"""The key of every artifact, rooted in the checkpoint's content and the token ids.
+
+A setting enters a key unless it is listed here as acting only later, so a new one is safe by default.
+"""
+
+from collections.abc import Iterable
+from dataclasses import asdict
+from pathlib import Path
+
+from rankfold.coordinator.plan import Budget, Plan
+from rankfold.models.checkpoint import Checkpoint
+from rankfold.models.structure import Group
+from rankfold.storage.hashing import artifact_key, file_digest
+from rankfold.storage.store import Artifact, Store
+
+_AFTER_FIT = {"remap_rows", "remap_keep"}
+_AFTER_ALLOCATION = _AFTER_FIT | {
+    *("student_inputs", "correction", "correction_strength", "correction_ridge", "anchor"),
+    *("qkv", "qkv_whitening", "balance", "repeat_kv", "core", "sparsity_discount", "prune_rate", "refits"),
+    *("rotation_gain", "refine_steps", "refine_rate"),
+}
+_AFTER_SPECTRA = _AFTER_ALLOCATION | {"rank_floor", "round_ranks", "form"}
+_AFTER_STATISTICS = _AFTER_SPECTRA | {"damping", "input_damping", "output_damping", "sequential"}
+
+
+def content_digest(store: Store, path: Path) -> str:
+    """Reads a file again only when it may have changed: no write leaves its change time as it was."""
+    status = path.stat()
+    identity = [str(path.resolve()), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+    key = artifact_key("digest", file=identity)
+    return store.cached(key, lambda: Artifact(facts={"digest": file_digest(path)})).facts["digest"]
+
+
+def model_key(store: Store, checkpoint: Checkpoint) -> str:
+    blueprint = checkpoint.blueprint
+    code = {name: content.hex() for name, content in blueprint.code.items()}
+    weights = [content_digest(store, path) for path in checkpoint.files]
+    return artifact_key("model", config=blueprint.config, code=code, forms=blueprint.forms, weights=weights)
+
+
+class Keys:
+    def __init__(self, plan: Plan, model: str, tokens: str) -> None:
+        self._plan, self.model = plan, model
+        self._data = [tokens, plan.job.calibration.seed]
+
+    def _key(self, kind: str, later: Iterable[str], **inputs: object) -> str:
+        return artifact_key(kind, recipe=self._plan.recipe.model_dump(exclude=set(later)), **inputs)
+
+    def statistics(self, index: int, group: Group) -> str:
+        data = self._data if self._plan.recipe.needs_statistics else None
+        return self._key(
+            "statistics", _AFTER_STATISTICS, model=self.model, data=data, layer=index, group=asdict(group)
+        )
+
+    def spectrum(self, index: int) -> str:
+        statistics = [self.statistics(index, group) for group in self._plan.targets[index]]
+        return self._key("spectrum", _AFTER_SPECTRA, statistics=statistics)
+
+    def allocation(self, budget: Budget) -> str:
+        plan = self._plan
+        spectra = [self.spectrum(index) for index in range(len(plan.targets))]
+        size, encoding = plan.truncation_bytes(budget), asdict(plan.encoding)
+        return self._key("allocation", _AFTER_ALLOCATION, spectra=spectra, size=size, encoding=encoding)
+
+    def fitted(self, budget: Budget) -> dict[int, str]:
+        """For each layer that has targets."""
+        data = self._data if self._plan.recipe.sequential else None
+        root = self._key(
+            "fit", _AFTER_FIT, allocation=self.allocation(budget), data=data, refine=self._plan.job.refine
+        )
+        return {
+            i: artifact_key("fitted", fit=root, layer=i)
+            for i, groups in enumerate(self._plan.targets)
+            if groups
+        }
+
+    def row_scores(self, budget: Budget) -> dict[int, str]:
+        return {
+            i: artifact_key("row-scores", fitted=key, data=self._data)
+            for i, key in self.fitted(budget).items()
+        }
+
+    def final(self, budget: Budget) -> dict[int, str]:
+        """The layers as they are exported."""
+        if self._plan.job.precision != "remap":
+            return self.fitted(budget)
+        scores = self.row_scores(budget).items()
+        return {index: self._key("remapped", (), scores=key, size=budget.size) for index, key in scores}

@@ -1,0 +1,66 @@
+"""Refine: data-parallel Adam on a fitted layer, kept only if it helps on sequences that it did not see."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from rankfold.cluster.pool import Pool
+from rankfold.methods.refinement import rate_at
+from rankfold.models.structure import Group, Projection
+from rankfold.workers import refine, streams
+from rankfold.workers.encoding import Fitted
+from rankfold.workers.task import LayerTask
+from rankfold.workers.worker import Worker
+
+_STEP_TOKENS = 8192
+_HOLD_OUT_EVERY = 8
+
+
+@dataclass(frozen=True)
+class Solved:
+    group: Group
+    member: Projection
+    rank: int  # of the worker that holds its metrics
+
+
+def _schedule(task: LayerTask, training: list[int], per_step: int) -> Iterator[list[int]]:
+    generator = np.random.default_rng([task.seed, task.index, 2])
+    queue: list[int] = []
+    for _ in range(task.recipe.refine_steps):
+        if len(queue) < per_step:
+            queue = generator.permutation(training).tolist()
+        yield queue[:per_step]
+        del queue[:per_step]
+
+
+def refine_layer(pool: Pool, task: LayerTask, solved: list[Solved], samples: int, length: int) -> None:
+    held_out = list(range(0, samples, _HOLD_OUT_EVERY))
+    training = [sequence for sequence in range(samples) if sequence % _HOLD_OUT_EVERY]
+    members = [matrix.member for matrix in solved]
+    factors = [
+        pool.call(matrix.rank, refine.start_optimizer, matrix.group, matrix.member) for matrix in solved
+    ]
+    pool.send_all(refine.start_trial, members, *factors)
+    for step, sequences in enumerate(
+        _schedule(task, training, max(1, min(_STEP_TOKENS // length, samples // 8)))
+    ):
+        pool.settle()
+        pool.send_all(refine.take_gradients, members, sequences, *factors)
+        rate = rate_at(step, task.recipe.refine_steps, task.recipe.refine_rate)
+        parts = [pool.call_all(Worker.take, member.name) for member in members]
+        factors = [
+            pool.call(
+                matrix.rank, refine.step, matrix.member, rate, pool.reduce(Worker.add_up, part, matrix.rank)
+            )
+            for matrix, part in zip(solved, parts, strict=True)
+        ]
+    refined = [
+        pool.call(matrix.rank, refine.encode, matrix.group, matrix.member, values)
+        for matrix, values in zip(solved, factors, strict=True)
+    ]
+    before, after = np.sum(pool.fetch(pool.call_all(refine.compare, held_out, *refined)), axis=0)
+    better = bool(after < before)
+    verdict = Fitted(notes={member.name: {"refined": better} for member in members})
+    pool.send_all(streams.install, *(refined if better else ()), verdict)
+    pool.send_all(refine.forget_student)

@@ -1,0 +1,25 @@
+"""Failures that are told to the user in words, without a traceback."""
+
+
+class RankfoldError(Exception):
+    """The job could not finish."""
+
+    exit_status = 1
+
+
+class InputError(RankfoldError):
+    """The job, the model or the data is unusable as given. The message names the remedy."""
+
+    exit_status = 2
+
+
+class DamagedArtifactError(RankfoldError):
+    """A stored artifact does not match its checksum."""
+
+
+class WorkerLostError(RankfoldError):
+    """A worker died or stopped answering."""
+
+
+class DeviceMemoryError(RankfoldError):
+    """A worker's GPU ran out of memory."""

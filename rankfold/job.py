@@ -1,0 +1,139 @@
+"""The job: what to compress, how far, on which data and where. docs/jobs.md is the reference."""
+
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import (
+    BeforeValidator,
+    ByteSize,
+    Field,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from rankfold.recipe import METHODS, Method, Precision, Recipe
+from rankfold.schema import Count, Natural, Positive, Section
+
+_KEEP_MEANING = "the share of the targeted weights' bytes that remains: 0.8 removes a fifth"
+
+
+def _share(value: Any) -> float:
+    text = str(value).strip()
+    try:
+        share = round(float(text.removesuffix("%")) / (100 if text.endswith("%") else 1), 12)
+    except ValueError:
+        raise ValueError(f"`{text}` is not a number; write 0.6 or 60%") from None
+    if not 0 < share <= 1:
+        guess = f"; did you mean {share / 100:g} or {share:g}%?" if 1 < share <= 100 else ""
+        raise ValueError(f"{text} is not above 0 and at most 1. It is {_KEEP_MEANING}{guess}")
+    return share
+
+
+def _listed(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+Text = Annotated[str, Field(min_length=1)]
+Texts = Annotated[list[Text], BeforeValidator(_listed)]
+Length = Annotated[Count, Field(ge=2)]
+Bytes = Annotated[ByteSize, Field(gt=0)]
+
+
+class Calibration(Section):
+    data: Text
+    samples: Count = 256
+    length: Length | None = None
+    seed: Natural = 0
+
+
+class Evaluation(Section):
+    data: Texts = []
+    samples: Count | None = None
+    length: Length | None = None
+
+
+class Cluster(Section):
+    workers: Count | None = None
+    address: Text | None = None
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    memory: Bytes | None = None
+    scratch: Text | None = None
+    timeout: Positive = 120
+
+
+class Job(Section):
+    foreign_keys: ClassVar[dict[str, str]] = dict.fromkeys(
+        ("ratio", "compression_ratio", "param_ratio", "sparsity"), f"write `keep`, {_KEEP_MEANING}"
+    )
+
+    model: Text
+    output: Text
+    keep: float | list[float] | None = None
+    size: Bytes | None = None
+    method: Method = "auto"
+    targets: Texts | None = None
+    exclude: Texts = []
+    precision: Precision = "source"
+    refine: bool = False
+    options: dict[str, Any] = {}
+    trust_remote_code: bool = False
+    calibration: Calibration
+    evaluation: Evaluation | None = Evaluation()
+    store: Text | None = None
+    cluster: Cluster = Cluster()
+
+    @field_validator("keep", mode="before")
+    @classmethod
+    def _shares(cls, keep: Any) -> float | list[float] | None:
+        if not isinstance(keep, list | tuple):
+            return None if keep is None else _share(keep)
+        shares = [_share(value) for value in keep]
+        if not shares or len(set(shares)) < len(shares):
+            raise ValueError("a list needs at least one value, and none twice")
+        return shares
+
+    @field_validator("options")
+    @classmethod
+    def _valid_options(cls, options: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
+        recipe = Recipe(**METHODS[info.data.get("method", "auto")] | options)
+        return recipe.model_dump(include=set(options))
+
+    @model_validator(mode="after")
+    def _one_budget(self) -> Self:
+        if (self.keep is None) == (self.size is None):
+            raise ValueError(f"give exactly one of `keep` ({_KEEP_MEANING}) and `size` (such as 18GB)")
+        return self
+
+    @model_validator(mode="after")
+    def _meaningful_combination(self) -> Self:
+        recipe = self.recipe
+        if self.precision != "source" and recipe.qkv == "tucker":
+            raise ValueError(
+                f"`precision: {self.precision}` rounds rows of matrices, and the sparse Tucker core of "
+                f"`{self.method}` has none; use `method: auto` or `seq-svd`, or `precision: source`"
+            )
+        if self.precision != "source" and self.options.get("form") == "pivot":
+            raise ValueError("the pivot form magnifies rounding errors, so it needs `precision: source`")
+        if self.refine and self.precision == "int4":
+            raise ValueError("`refine` cannot move weights that are rounded to int4; drop one of the two")
+        if (self.refine or self.precision == "int4") and self.options.get("sequential") is False:
+            raise ValueError("`refine` and `precision: int4` work inside the sequential pass; leave it on")
+        return self
+
+    @property
+    def recipe(self) -> Recipe:
+        """The method's settings, adapted to `precision` and `refine`, then overridden by `options`."""
+        settings = dict(METHODS[self.method])
+        if self.precision != "source":
+            settings["form"] = "low-rank"
+        if self.precision == "int4" or self.refine:
+            settings["sequential"] = True
+        return Recipe(**settings | self.options)
+
+    @property
+    def target_patterns(self) -> list[str]:
+        return self.targets or ["attention" if self.method in ("ftc", "seq-svd") else "all"]
+
+    @property
+    def store_location(self) -> str:
+        return self.store or self.output.rstrip("/") + ".store"

@@ -1,0 +1,115 @@
+"""Ranks for all matrices under one byte budget.
+
+Each matrix offers a ladder of sizes, from dense down to its lowest rank, and a priority for every step
+down. All allocators take steps in order of priority until the budget is met, then spend what is left.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from rankfold.methods.sizes import Encoding
+
+
+@dataclass(frozen=True)
+class Ladder:
+    """Rung 0 is the dense matrix; the others are the allowed ranks that are smaller than it, falling."""
+
+    ranks: Tensor
+    sizes: Tensor
+
+    @classmethod
+    def of(cls, m: int, n: int, encoding: Encoding, floor: float = 0, multiple: int = 1) -> "Ladder":
+        """`floor` is η, the lowest rank as a share of the break-even rank (IO-SVD, equation 13)."""
+        lowest = max(1, math.ceil(floor * (m * n // (m + n))))
+        ranks = torch.arange(min(m, n) - 1, 0, -1)
+        sizes = encoding.factored(m, n, ranks)
+        allowed = (ranks >= lowest) & (ranks % multiple == 0) & (sizes < encoding.dense(m, n))
+        return cls(
+            torch.cat([torch.tensor([min(m, n)]), ranks[allowed]]),
+            torch.cat([torch.tensor([encoding.dense(m, n)]), sizes[allowed]]),
+        )
+
+
+@dataclass(frozen=True)
+class Offer:
+    ladder: Ladder
+    costs: Tensor  # the harm of standing on each rung
+    priorities: Tensor  # of each step down, never falling; the lowest goes first
+
+
+def matmul_multiple(m: int, n: int) -> int:
+    """The rank step that suits GPU matmuls and still leaves two dozen ranks to choose from."""
+    return next((step for step in (64, 32, 16, 8) if min(m, n) >= 24 * step), 1)
+
+
+def _tail_sums(values: Tensor, ranks: Tensor) -> Tensor:
+    return torch.cat([values.flip(0).cumsum(0).flip(0), values.new_zeros(1)])[ranks]
+
+
+def uniform_offer(ladder: Ladder) -> Offer:
+    """Every matrix keeps the same share of its bytes."""
+    removed = 1 - ladder.sizes.double() / ladder.sizes[0]
+    return Offer(ladder, ladder.sizes[0] * removed**2, removed[:-1])
+
+
+def first_order_offer(ladder: Ladder, scores: Tensor) -> Offer:
+    """IO-SVD's Algorithm 2. Its heap reaches a component once all later ones have gone, that is, when the
+    lowest score on offer has risen to the largest of theirs: so sorting by that maximum is the same walk."""
+    reached_at = scores.flip(0).cummax(0).values.flip(0)
+    return Offer(ladder, _tail_sums(scores, ladder.ranks), reached_at[ladder.ranks[1:]])
+
+
+def kl_offer(ladder: Ladder, sigma: Tensor) -> Offer:
+    """Dropping a component costs σ²/2 of KL. Steps follow the convex hull of (bytes saved, cost)."""
+    costs = _tail_sums(sigma**2 / 2, ladder.ranks)
+    size, cost = ladder.sizes.tolist(), costs.tolist()
+
+    def slope(upper: int, lower: int) -> float:
+        return (cost[lower] - cost[upper]) / (size[upper] - size[lower])
+
+    hull = [0]
+    for rung in range(1, len(size)):
+        while len(hull) > 1 and slope(hull[-2], hull[-1]) > slope(hull[-1], rung):
+            hull.pop()
+        hull.append(rung)
+    corners = torch.tensor(hull)
+    slopes = costs[corners].diff() / -ladder.sizes[corners].diff()
+    return Offer(ladder, costs, slopes.repeat_interleave(corners.diff()))
+
+
+def descend(offers: Sequence[Offer], budget: int) -> list[int]:
+    """Each matrix's rung after the fewest steps that meet the budget."""
+    excess = sum(int(offer.ladder.sizes[0]) for offer in offers) - budget
+    if excess <= 0:
+        return [0] * len(offers)
+    order = torch.cat([offer.priorities for offer in offers]).argsort(stable=True)
+    owners = torch.cat([torch.full_like(offer.ladder.ranks[1:], i) for i, offer in enumerate(offers)])
+    saved = torch.cat([-offer.ladder.sizes.diff() for offer in offers])[order].cumsum(0)
+    steps = int(torch.searchsorted(saved, excess)) + 1
+    return owners[order[:steps]].bincount(minlength=len(offers)).tolist()
+
+
+def spend_remainder(offers: Sequence[Offer], rungs: Sequence[int], budget: int) -> list[int]:
+    """Climbs back, best gain per byte first, while any higher rung still fits."""
+    rungs = list(rungs)
+    spare = budget - sum(int(offer.ladder.sizes[rung]) for offer, rung in zip(offers, rungs, strict=True))
+    while True:
+        climbs = []
+        for index, (offer, rung) in enumerate(zip(offers, rungs, strict=True)):
+            extra = offer.ladder.sizes[:rung] - offer.ladder.sizes[rung]
+            if rung and extra[-1] <= spare:
+                gains = ((offer.costs[rung] - offer.costs[:rung]) / extra).where(extra <= spare, -1)
+                best = int(gains.argmax())
+                climbs.append((float(gains[best]), index, best, int(extra[best])))
+        if not climbs:
+            return rungs
+        _, index, rungs[index], spent = max(climbs)
+        spare -= spent
+
+
+def allocate(offers: Sequence[Offer], budget: int) -> list[int]:
+    return spend_remainder(offers, descend(offers, budget), budget)

@@ -1,0 +1,44 @@
+"""Ways to write a low-rank product, Ŵ = left · right, with left [m, r] and right [r, n]."""
+
+import torch
+from torch import Tensor
+
+
+def balance(left: Tensor, right: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Gives each component the same norm in both factors."""
+    left_norms, right_norms = left.norm(dim=0), right.norm(dim=1)
+    alive = (left_norms > 0) & (right_norms > 0)
+    shift = (left_norms / right_norms).sqrt().where(alive, 1)
+    left, right = left / shift * alive, right * (shift * alive)[:, None]
+    if dtype == torch.float16:
+        # The latent is then at most half the input's norm, so it does not overflow first.
+        excess = (2 * right.norm(dim=1).max()).clamp_min(1)
+        left, right = left * excess, right / excess
+    return left, right
+
+
+def product_norm(left: Tensor, right: Tensor) -> Tensor:
+    """‖left · right‖, without forming the product."""
+    return ((left.T @ left) * (right @ right.T)).sum().sqrt()
+
+
+def pivot(left: Tensor, right: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The product as r of its own rows, and the mix of them that gives the other m − r.
+
+    Returns rows [r, n], mix [m − r, r], and `order`, with Ŵ = cat(rows, mix · rows)[order]. Pivoted LU on an
+    orthonormal basis of the row-normalised left factor picks rows that keep the mix well conditioned.
+    """
+    m, rank = left.shape
+    norms = left.norm(dim=1, keepdim=True)
+    norms = norms.clamp_min(1e-3 * norms.median() + 1e-30)
+    basis = torch.linalg.qr(left / norms).Q
+    lower_upper, swaps = torch.linalg.lu_factor(basis)
+    rows = list(range(m))
+    for position, swap in enumerate(swaps.tolist()):
+        rows[position], rows[swap - 1] = rows[swap - 1], rows[position]
+    permutation = torch.tensor(rows, device=left.device)
+    chosen, others = permutation[:rank], permutation[rank:]
+    mix = torch.linalg.solve_triangular(
+        lower_upper[:rank], lower_upper[rank:], upper=False, left=False, unitriangular=True
+    )
+    return left[chosen] @ right, mix * norms[others] / norms[chosen].T, permutation.argsort()

@@ -1,0 +1,65 @@
+"""The large matrix products, each by the fastest kernel that the device has."""
+
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+# Longer bfloat16 products lose enough digits to make a Gram matrix indefinite.
+SLICE_TOKENS = 16_384
+
+
+def uses_onednn(x: Tensor, weight: Tensor) -> bool:
+    floats = x.dtype == weight.dtype == torch.float32
+    return (
+        x.is_cpu
+        and floats
+        and min(x.numel(), weight.numel()) >= 4096
+        and torch.backends.mkldnn.is_available()
+    )
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """x Wᵀ + b, without autograd. On AMD processors oneDNN is two to three times faster than torch's BLAS."""
+    if uses_onednn(x, weight):
+        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    return torch.nn.functional.linear(x, weight, bias)
+
+
+def outer_sum(a: Tensor, b: Tensor) -> Tensor:
+    """Σ_t a_t b_tᵀ in float32, for [tokens, p] and [tokens, q]. A GPU multiplies in bfloat16."""
+    if len(a) > SLICE_TOKENS:
+        return outer_sum(a[:SLICE_TOKENS], b[:SLICE_TOKENS]) + outer_sum(a[SLICE_TOKENS:], b[SLICE_TOKENS:])
+    if a.is_cuda:
+        return torch.mm(a.bfloat16().T, b.bfloat16(), out_dtype=torch.float32)
+    return linear(a.float().T, b.float().T)
+
+
+def _panels(width: int) -> list[tuple[int, int]]:
+    height = 512 if width > 1024 else 1024
+    return list(pairwise([*range(0, width, height), width]))
+
+
+def packed_size(width: int) -> int:
+    return sum((stop - start) * stop for start, stop in _panels(width))
+
+
+def _panel_views(packed: Tensor, width: int) -> list[tuple[int, int, Tensor]]:
+    panels = _panels(width)
+    parts = packed.split([(stop - start) * stop for start, stop in panels])
+    return [(start, stop, part.view(-1, stop)) for (start, stop), part in zip(panels, parts, strict=True)]
+
+
+def add_gram(packed: Tensor, x: Tensor) -> None:
+    """Adds Σ_t x_t x_tᵀ to a packed triangle: row panels, end to end, each cut at its diagonal block."""
+    for start, stop, panel in _panel_views(packed, x.shape[1]):
+        panel += outer_sum(x[:, start:stop], x[:, :stop])
+
+
+def unpack_gram(packed: Tensor, width: int) -> Tensor:
+    """The symmetric float64 matrix of a packed triangle."""
+    gram = packed.new_empty(width, width, dtype=torch.float64)
+    for start, stop, panel in _panel_views(packed, width):
+        gram[start:stop, :stop] = panel
+        gram[:start, start:stop] = panel[:, :start].T
+    return gram

@@ -1,0 +1,188 @@
+"""Reads a safetensors checkpoint one layer at a time, under the model's own tensor names."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from rankfold.errors import InputError
+from rankfold.models.blueprint import Blueprint, layer_path
+from rankfold.models.names import Names
+from rankfold.models.runtime.rankfold_forms import Spec, install_forms
+from rankfold.models.source import Source
+
+Tensors = dict[str, Tensor]
+
+_DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+}
+
+
+@dataclass(frozen=True)
+class Weights:
+    """Some or all of one layer: tensors and the specs of compressed modules, named within the layer."""
+
+    tensors: Tensors
+    forms: dict[str, Spec]
+
+    def __or__(self, newer: "Weights") -> "Weights":
+        return Weights(self.tensors | newer.tensors, self.forms | newer.forms)
+
+
+@dataclass(frozen=True)
+class Header:
+    dtype: str
+    shape: tuple[int, ...]
+
+
+def _open(path: Path) -> Any:
+    try:
+        # The default, mmap, would keep every page that it has read resident.
+        return safe_open(path, "pt", backend="pread")
+    except SafetensorError as error:
+        raise InputError(f"model: {path} is damaged ({error}); fetch it again") from None
+
+
+class Checkpoint:
+    def __init__(self, name: str, trust_remote_code: bool = False) -> None:
+        self.source = Source(name)
+        self.blueprint = Blueprint.read(self.source.folder, trust_remote_code)
+        if self.blueprint.config.get("quantization_config"):
+            raise InputError(f"model: {name} is quantised already; start from its float weights")
+        self.files = self.source.weight_files()
+        self._file_of: dict[str, Path] = {}
+        headers = {}
+        for path in self.files:
+            with _open(path) as file:
+                for key in file.keys():  # noqa: SIM118
+                    view = file.get_slice(key)
+                    headers[key], self._file_of[key] = Header(view.get_dtype(), tuple(view.get_shape())), path
+
+        model = self.blueprint.skeleton()
+        install_forms(model, self.blueprint.forms)
+        self.layer_path = layer_path(model)
+        self.depth = len(model.get_submodule(self.layer_path))
+        self._names = Names(model, list(headers))
+        # Of tied tensors only the first is read, and it serves under all their names.
+        self.tied = dict(model.all_tied_weights_keys)
+        parts = self._names.parts
+        for copy, first in list(self.tied.items()):
+            if copy in parts and first in parts and not self._same(parts[copy][0], parts[first][0]):
+                del self.tied[copy]  # transformers also leaves such a pair untied
+            elif copy in parts:
+                parts.setdefault(first, parts.pop(copy))
+        self._check(model.state_dict(), headers)
+        self.dtypes = {name: _DTYPES[headers[keys[0]].dtype] for name, keys in parts.items()}
+        self.sizes = {
+            name: sum(math.prod(headers[key].shape) for key in keys) * self.dtypes[name].itemsize
+            for name, keys in parts.items()
+        }
+        self._head = next(
+            name for name, module in model.named_modules() if module is model.get_output_embeddings()
+        )
+        self._embedding = next(
+            name for name, module in model.named_modules() if module is model.get_input_embeddings()
+        )
+
+    def _same(self, first: str, second: str) -> bool:
+        return torch.equal(*self._read_stored([first, second]).values())
+
+    def _check(self, wanted: Tensors, headers: dict[str, Header]) -> None:
+        parts = self._names.parts
+        splits = any(self._names.converted(name) for name in parts)
+        for name, tensor in wanted.items():
+            if name not in parts:
+                if name in self.tied or (splits and name.startswith(self.layer_path)):
+                    continue
+                raise InputError(f"model: {self.source.name} lacks the tensor {name}")
+            header = headers[parts[name][0]]
+            if (
+                header.dtype not in _DTYPES
+                or _DTYPES[header.dtype].is_floating_point != tensor.is_floating_point()
+            ):
+                raise InputError(f"model: {name} is quantised ({header.dtype}); start from float weights")
+            if not self._names.converted(name) and header.shape != tensor.shape:
+                raise InputError(
+                    f"model: {name} has shape {header.shape}, but config.json gives {tuple(tensor.shape)}"
+                )
+
+    def _read_stored(self, keys: Iterable[str]) -> Tensors:
+        by_file = defaultdict(list)
+        for key in keys:
+            by_file[self._file_of[key]].append(key)
+        stored = {}
+        for path, group in by_file.items():
+            with _open(path) as file:
+                stored |= {key: file.get_tensor(key) for key in group}
+        return stored
+
+    def read(self, names: Iterable[str]) -> Tensors:
+        tensors: Tensors = {}
+        for name in names:
+            tensors |= self._names.assemble(name, self._read_stored(self._names.parts[name]))
+        return tensors
+
+    def prefix(self, layer: int) -> str:
+        return f"{self.layer_path}.{layer}."
+
+    @cached_property
+    def dtype(self) -> torch.dtype:
+        """That of the embedding, which compression leaves alone."""
+        name = f"{self._embedding}.weight"
+        return self.dtypes[self.tied.get(name, name)]
+
+    @cached_property
+    def layer_bytes(self) -> list[int]:
+        prefixes = map(self.prefix, range(self.depth))
+        return [
+            sum(size for name, size in self.sizes.items() if name.startswith(prefix)) for prefix in prefixes
+        ]
+
+    def outer_names(self) -> list[str]:
+        """The tensors outside the layers."""
+        return [name for name in self.sizes if not name.startswith(self.layer_path + ".")]
+
+    def _outer(self, without: str) -> Tensors:
+        names = [name for name in [*self.outer_names(), *self.tied] if name != f"{without}.weight"]
+        stored = self.read({self.tied.get(name, name) for name in names})
+        return {name: stored[self.tied.get(name, name)] for name in names}
+
+    def stem(self) -> Tensors:
+        return self._outer(without=self._head)
+
+    def head(self) -> Tensors:
+        return self._outer(without=self._embedding)
+
+    def layer(self, index: int) -> Weights:
+        prefix = self.prefix(index)
+        tensors = self.read(name for name in self.sizes if name.startswith(prefix))
+        forms = {name: spec for name, spec in self.blueprint.forms.items() if name.startswith(prefix)}
+        return Weights(
+            {name.removeprefix(prefix): tensor for name, tensor in tensors.items()},
+            {name.removeprefix(prefix): spec for name, spec in forms.items()},
+        )
+
+    def layers(self, indices: Iterable[int]) -> Iterator[tuple[int, Weights]]:
+        """Reads each layer while the caller works on the one before it."""
+        order = list(indices)
+        with ThreadPoolExecutor(1) as reader:
+            reads = [reader.submit(self.layer, index) for index in order[:1]]
+            for position, index in enumerate(order):
+                reads += [reader.submit(self.layer, ahead) for ahead in order[position + 1 : position + 2]]
+                yield index, reads.pop(0).result()

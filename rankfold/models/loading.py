@@ -1,0 +1,23 @@
+"""Loads a whole model, compressed or not, without running code from its folder."""
+
+from os import PathLike
+from typing import Any
+
+from transformers import AutoModelForCausalLM, PreTrainedModel
+
+from rankfold.models.blueprint import Blueprint
+from rankfold.models.runtime.rankfold_model import Compressed
+from rankfold.models.source import Source
+
+
+def load(path: str | PathLike[str], trust_remote_code: bool = False, **options: Any) -> PreTrainedModel:
+    source = Source(str(path))
+    blueprint = Blueprint.read(source.folder, trust_remote_code)
+    source.weight_files()
+    if blueprint.code:
+        return AutoModelForCausalLM.from_pretrained(source.folder, trust_remote_code=True, **options)
+    stock = type(blueprint.skeleton())
+    model_class: Any = (
+        type(f"Rankfold{stock.__name__}", (Compressed, stock), {}) if blueprint.forms else stock
+    )
+    return model_class.from_pretrained(source.folder, **options)

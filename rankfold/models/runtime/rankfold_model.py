@@ -1,0 +1,65 @@
+"""Turns any transformers model class into one that loads and saves a compressed checkpoint."""
+
+from collections.abc import Iterable
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from transformers import PreTrainedModel
+
+from .rankfold_forms import install_forms, prepare_forms
+
+FORMAT_VERSION = 1
+ENTRY = "modeling_rankfold"
+
+
+def check_format(description: dict[str, Any]) -> None:
+    if description["format_version"] != FORMAT_VERSION:
+        raise ValueError(f"this checkpoint has format {description['format_version']}; upgrade rankfold")
+
+
+def modelling_files(imports: Iterable[str]) -> dict[str, bytes]:
+    """The code that a checkpoint carries. `imports` names its stock classes, each as `module.Class`."""
+    lines = ['"""The model classes of this checkpoint, which rankfold compressed."""', ""]
+    classes = [reference.rpartition(".")[::2] for reference in sorted(set(imports))]
+    lines += [f"from {module} import {name}" for module, name in classes]
+    # transformers fetches only the files that the entry itself imports.
+    names = ("rankfold_forms", "rankfold_matrices", "rankfold_model")
+    lines += [f"from .{name} import __name__ as _  # noqa: F401" for name in names[:-1]]
+    lines += ["from .rankfold_model import Compressed"]
+    for _, name in classes:
+        lines += ["", "", f"class Rankfold{name}(Compressed, {name}):", "    pass"]
+    files = {f"{name}.py": Path(__file__).with_name(f"{name}.py").read_bytes() for name in names}
+    return files | {f"{ENTRY}.py": "\n".join([*lines, ""]).encode()}
+
+
+class Compressed:
+    """Goes before the stock class among a model's bases."""
+
+    config: Any
+    base_model: Any
+    base_model_prefix: str
+
+    def __init__(self, config: Any, *args: Any, **kwargs: Any) -> None:
+        super().__init__(config, *args, **kwargs)  # type: ignore[call-arg]
+        check_format(config.rankfold)
+        prefix, specs = f"{self.base_model_prefix}.", config.rankfold["modules"]
+        install_forms(self.base_model, {name.removeprefix(prefix): spec for name, spec in specs.items()})
+
+    @classmethod
+    def from_pretrained(cls, *args: Any, output_loading_info: bool = False, **kwargs: Any) -> Any:
+        model: PreTrainedModel
+        model, info = super().from_pretrained(*args, output_loading_info=True, **kwargs)  # type: ignore[misc]
+        # transformers would go on with uninitialised memory in their place.
+        if absent := sorted([*info["missing_keys"], *(key for key, *_ in info["mismatched_keys"])]):
+            raise ValueError(f"the checkpoint lacks {len(absent)} tensors, such as {absent[0]}")
+        prepare_forms(model)
+        return (model, info) if output_loading_info else model
+
+    def save_pretrained(self, save_directory: str | PathLike[str], *args: Any, **kwargs: Any) -> Any:
+        Path(save_directory).mkdir(parents=True, exist_ok=True)
+        for name, content in modelling_files(self.config.rankfold["classes"]).items():
+            (Path(save_directory) / name).write_bytes(content)
+        # `config.json` names modules as the model does, so the tensors must not get their legacy names back.
+        kwargs["save_original_format"] = False
+        return super().save_pretrained(save_directory, *args, **kwargs)  # type: ignore[misc]

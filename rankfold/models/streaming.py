@@ -1,0 +1,159 @@
+"""Runs any transformers decoder one layer at a time.
+
+The model's own forward runs with a recorder in each layer's place. That gives the first hidden state and
+each layer's other arguments, which are kept as they are, unread. A layer is then built from its weights,
+called with those arguments and dropped. For the logits the model runs again, and the last recorder returns
+the final hidden state, so that the model applies its own norm, soft cap and scale.
+"""
+
+from contextlib import suppress
+from copy import deepcopy
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rankfold.models.blueprint import Blueprint, layer_path
+from rankfold.models.checkpoint import Tensors, Weights
+from rankfold.models.runtime.rankfold_forms import install_forms, prepare_forms
+
+
+class StopForward(Exception):
+    """Ends a forward pass that has gone far enough."""
+
+
+@dataclass(frozen=True)
+class Call:
+    """A layer's arguments besides the hidden state."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+def first_tensor(output: Any) -> Tensor:
+    return output if isinstance(output, Tensor) else output[0]
+
+
+def zero_weights(layer: nn.Module) -> Weights:
+    """Zeros in a layer's shapes. The system backs them lazily, so a layer of any size takes no memory."""
+    shapes = layer.state_dict().items()
+    zeros = {name: torch.from_numpy(np.zeros(like.nbytes, np.uint8)) for name, like in shapes}
+    return Weights({name: zeros[name].view(like.dtype).view(like.shape) for name, like in shapes}, {})
+
+
+class StreamedModel:
+    def __init__(self, blueprint: Blueprint, device: torch.device, dtype: torch.dtype) -> None:
+        self.device, self.dtype = device, dtype
+        self.model = blueprint.skeleton(dtype)
+        self._path = layer_path(self.model)
+        self.vocabulary: int = self.model.get_output_embeddings().out_features
+        self._fill_constants()
+        layers = self.model.get_submodule(self._path)
+        self.templates = [self._copy(layer) for layer in layers]
+        for index, layer in enumerate(layers):
+            layer.forward = partial(self._record, index)
+        self._calls: dict[tuple[int, ...], list[Call]] = {}
+        self._recorded: list[Call] = []
+        self._hidden: Tensor | None = None
+        self._recording = False
+        self._returns_tuple = False
+        self.load_outer({})
+        self._learn_return_type()
+
+    def _fill_constants(self) -> None:
+        """Rotary frequencies and the like are in no checkpoint: the model computes them itself."""
+        saved = set(self.model.state_dict())
+        for name, buffer in list(self.model.named_buffers()):
+            if name not in saved:
+                owner, _, leaf = name.rpartition(".")
+                self.model.get_submodule(owner)._buffers[leaf] = torch.zeros_like(buffer, device=self.device)
+        for module in self.model.modules():
+            module.__dict__.pop("_is_hf_initialized", None)
+        self.model.initialize_weights()
+
+    def _learn_return_type(self) -> None:
+        """Recorders must return what layers do, a tensor or a tuple. Only running a layer tells which."""
+        recorder = self.model.get_submodule(self._path)[0]
+        layer, record = self.layer(0, zero_weights(self.templates[0])), recorder.forward
+
+        def run_once(*args: Any, **kwargs: Any) -> None:
+            self._returns_tuple = not isinstance(layer(*args, **kwargs), Tensor)
+            raise StopForward
+
+        recorder.forward = run_once
+        with torch.no_grad(), suppress(StopForward):
+            self.model(input_ids=torch.zeros(1, 2, dtype=torch.long, device=self.device), use_cache=False)
+        recorder.forward = record
+
+    def _copy(self, layer: nn.Module) -> nn.Module:
+        shared = [module.config for module in layer.modules() if hasattr(module, "config")]
+        shared += [buffer for buffer in layer.buffers() if not buffer.is_meta]
+        return deepcopy(layer, {id(value): value for value in shared})
+
+    def _placed(self, tensor: Tensor, like: Tensor) -> Tensor:
+        return tensor.to(self.device, non_blocking=True).to(like.dtype)
+
+    def load_outer(self, tensors: Tensors) -> None:
+        """Replaces the tensors outside the layers. Those not given read as zeros and take no memory."""
+        placed: dict[int, Tensor] = {}
+        for name, current in self.model.state_dict().items():
+            if name.startswith(self._path + "."):
+                continue
+            value = torch.zeros((), dtype=current.dtype, device=self.device).expand(current.shape)
+            if name in tensors:
+                if id(tensors[name]) not in placed:
+                    placed[id(tensors[name])] = self._placed(tensors[name], current)
+                value = placed[id(tensors[name])]
+            owner, _, leaf = name.rpartition(".")
+            module = self.model.get_submodule(owner)
+            setattr(module, leaf, nn.Parameter(value, False) if leaf in module._parameters else value)
+
+    def layer(self, index: int, weights: Weights) -> nn.Module:
+        layer = self._copy(self.templates[index])
+        install_forms(layer, weights.forms)
+        empty = layer.requires_grad_(False).state_dict()
+        tensors = {name: self._placed(weights.tensors[name], like) for name, like in empty.items()}
+        layer.load_state_dict(tensors, assign=True)
+        prepare_forms(layer)
+        return layer
+
+    def _record(self, index: int, *args: Any, **kwargs: Any) -> Any:
+        hidden = args[0] if args else kwargs.pop("hidden_states")
+        if self._recording:
+            self._recorded.append(Call(args[1:], kwargs))
+            if index == 0:
+                self._hidden = hidden
+            if index == len(self.templates) - 1:
+                raise StopForward
+        elif index == len(self.templates) - 1:
+            hidden = self._hidden
+        return (hidden, None) if self._returns_tuple else hidden
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        """The first layer's input. Needs the stem's tensors."""
+        self._recording, self._recorded = True, []
+        with torch.no_grad(), suppress(StopForward):
+            self.model(input_ids=tokens.to(self.device), use_cache=False)
+        # Windows have no padding, so masks and positions depend on the shape alone.
+        self._calls[tuple(tokens.shape)] = self._recorded
+        hidden, self._hidden = self._hidden, None
+        assert hidden is not None
+        return hidden
+
+    def run(self, index: int, layer: nn.Module, hidden: Tensor) -> Tensor:
+        shape = tuple(hidden.shape[:2])
+        if shape not in self._calls:
+            self.embed(torch.zeros(shape, dtype=torch.long))
+        call = self._calls[shape][index]
+        return first_tensor(layer(hidden, *call.args, **call.kwargs))
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """[tokens, vocabulary] from the last layer's output, [tokens, width]. Needs the head's tensors."""
+        self._recording, self._hidden = False, hidden[None]
+        blank = torch.zeros(1, len(hidden), dtype=torch.long, device=self.device)
+        logits = self.model(input_ids=blank, use_cache=False).logits
+        self._hidden = None
+        return logits[0].float()

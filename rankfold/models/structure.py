@@ -1,0 +1,182 @@
+"""What a layer's projections do, found by running it once on zeros and reading the autograd graph."""
+
+import inspect
+from collections.abc import Container
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from rankfold.models.blueprint import Blueprint
+from rankfold.models.runtime.rankfold_forms import projection_shape
+from rankfold.models.streaming import StreamedModel, first_tensor, zero_weights
+
+_TOKENS = 3
+_NARROWEST = 4  # gates and routers below this have no rank to lose
+_VIEWS = ("View", "UnsafeView", "Reshape", "Clone", "Alias", "ToCopy")
+
+
+@dataclass(frozen=True)
+class Projection:
+    name: str  # within the layer
+    m: int
+    n: int
+    transposed: bool  # stored as n × m
+    residual: bool  # its output is added, as it is, to the residual stream
+
+    def weight(self, tensors: dict[str, Tensor]) -> Tensor:
+        stored = tensors[f"{self.name}.weight"]
+        return stored.T if self.transposed else stored
+
+
+@dataclass(frozen=True)
+class Heads:
+    width: int
+    queries: int
+    kv: int
+
+
+@dataclass(frozen=True)
+class Group:
+    """Projections that read the same tensor, in the order they run."""
+
+    name: str
+    members: tuple[Projection, ...]
+    block: str  # the layer's child that holds them
+    attention: bool
+    closing: bool  # the last group of its block
+    heads: Heads | None  # set where the rows are the heads of Q, K and V
+
+    @property
+    def n(self) -> int:
+        return self.members[0].n
+
+    def only(self, names: Container[str]) -> "Group":
+        return replace(self, members=tuple(member for member in self.members if member.name in names))
+
+
+@dataclass(frozen=True)
+class Layout:
+    groups: tuple[Group, ...]
+    branches: tuple[str, ...]  # blocks whose output has the hidden state's shape
+    residual_branches: tuple[str, ...]  # those that are added, as they are, to the residual stream
+    saved_width: int  # values per token that a backward pass keeps
+
+    @property
+    def projections(self) -> list[Projection]:
+        return [member for group in self.groups for member in group.members]
+
+
+@dataclass(frozen=True)
+class Structure:
+    layouts: tuple[Layout, ...]
+    width: int
+    vocabulary: int
+    layer_values: int  # parameters of the largest layer
+    context: int | None
+    score_heads: int  # heads whose tokens × tokens scores are held in memory; 0 with a fused kernel
+
+
+def _reached(output: Tensor, through: tuple[str, ...]) -> set[Any]:
+    """The autograd nodes that flow into `output` by the named operations alone."""
+    found, frontier = set(), [output.grad_fn]
+    while frontier:
+        node: Any = frontier.pop()
+        if node is not None and node not in found:
+            found.add(node)
+            if node.name().split("Backward")[0] in through and getattr(node, "_saved_alpha", 1) == 1:
+                frontier += [source for source, _ in node.next_functions]
+    return found
+
+
+def _heads(config: Any, rows: int) -> Heads | None:
+    queries = getattr(config, "num_attention_heads", None)
+    if not queries:
+        return None
+    kv = getattr(config, "num_key_value_heads", None) or queries
+    width = getattr(config, "head_dim", None) or config.hidden_size // queries
+    # Gated attention doubles the query rows.
+    for query_slices in (queries, 2 * queries):
+        if rows == (query_slices + 2 * kv) * width:
+            return Heads(width, query_slices, kv)
+    return None
+
+
+def _trace(model: StreamedModel, index: int, start: Tensor) -> Layout:
+    layer = model.layer(index, zero_weights(model.templates[index]))
+    calls: list[tuple[str, Tensor, Tensor]] = []
+    outputs: dict[str, Tensor] = {}
+
+    def note_call(name: str, module: nn.Module, args: tuple[Tensor, ...], y: Tensor) -> None:
+        calls.append((name, args[0], y))
+
+    def note_output(name: str, module: nn.Module, args: Any, output: Any) -> None:
+        outputs[name] = first_tensor(output)
+
+    for name, module in layer.named_modules():
+        if min(projection_shape(module) or (0,)) >= _NARROWEST:
+            module.register_forward_hook(partial(note_call, name))
+    for name, block in layer.named_children():
+        block.register_forward_hook(partial(note_output, name))
+    saved: dict[int, int] = {}
+    weights = {tensor.untyped_storage().data_ptr() for tensor in layer.state_dict().values()}
+
+    def note_saved(tensor: Tensor) -> None:
+        saved[tensor.untyped_storage().data_ptr()] = tensor.numel()
+        held.append(tensor)
+
+    held: list[Tensor] = []  # so that no address is used twice
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(note_saved, lambda _: start):
+        hidden = start.detach().requires_grad_().clone()
+        stream = _reached(model.run(index, layer, hidden), (*_VIEWS, "Add"))
+
+    names = [name for name, _, _ in calls]
+    # An expert sees only the tokens routed to it, so it has no place in a sum over all tokens.
+    calls = [call for call in calls if names.count(call[0]) == 1 and call[1].shape[:-1].numel() == _TOKENS]
+    calls = [call for call in calls if "experts" not in call[0].split(".")]
+    readers: dict[tuple[str, int], list[tuple[str, Tensor]]] = {}
+    for name, x, y in calls:
+        readers.setdefault((name.rpartition(".")[0] or name, id(x)), []).append((name, y))
+    blocks = [members[0][0].split(".")[0] for members in readers.values()]
+    branches = [block for block in dict.fromkeys(blocks) if outputs[block].numel() == hidden.numel()]
+    residual = [block for block in branches if {hidden.grad_fn, outputs[block].grad_fn} <= stream]
+
+    groups = []
+    for position, (block, members) in enumerate(zip(blocks, readers.values(), strict=True)):
+        projections = []
+        for name, y in members:
+            module = layer.get_submodule(name)
+            m, n = projection_shape(module) or (0, 0)
+            adds = block in residual and len(members) == 1 and y.grad_fn in _reached(outputs[block], _VIEWS)
+            projections.append(Projection(name, m, n, isinstance(module, Conv1D), adds))
+        attention = "attention_mask" in inspect.signature(layer.get_submodule(block).forward).parameters
+        closing = block not in blocks[position + 1 :]
+        rows = sum(projection.m for projection in projections)
+        heads = _heads(model.model.config.get_text_config(), rows) if attention and not closing else None
+        groups.append(Group(members[0][0], tuple(projections), block, attention, closing, heads))
+    activations = sum(count for address, count in saved.items() if address not in weights)
+    return Layout(tuple(groups), tuple(branches), tuple(residual), activations // _TOKENS)
+
+
+def find_structure(blueprint: Blueprint) -> Structure:
+    model = StreamedModel(blueprint, torch.device("cpu"), torch.float32)
+    start = model.embed(torch.zeros(1, _TOKENS, dtype=torch.long))
+    kinds: dict[Any, Layout] = {}
+    layouts = []
+    for index, template in enumerate(model.templates):
+        kind = (type(template), tuple((name, like.shape) for name, like in template.state_dict().items()))
+        if kind not in kinds:
+            kinds[kind] = _trace(model, index, start)
+        layouts.append(kinds[kind])
+    config = model.model.config.get_text_config()
+    return Structure(
+        tuple(layouts),
+        width=start.shape[-1],
+        vocabulary=model.vocabulary,
+        layer_values=max(sum(weight.numel() for weight in layer.parameters()) for layer in model.templates),
+        context=getattr(config, "max_position_embeddings", None),
+        score_heads=getattr(config, "num_attention_heads", 0) * (config._attn_implementation == "eager"),
+    )

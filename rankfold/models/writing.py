@@ -1,0 +1,85 @@
+"""The files of a checkpoint that is being written."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import save_file
+from transformers import PreTrainedModel
+
+from rankfold.models.blueprint import Blueprint
+from rankfold.models.checkpoint import Checkpoint, Tensors
+from rankfold.models.runtime.rankfold_forms import Spec
+from rankfold.models.runtime.rankfold_model import ENTRY, FORMAT_VERSION, modelling_files
+from rankfold.models.source import INDEX
+
+
+def to_json(value: Any) -> bytes:
+    return (json.dumps(value, indent=2, ensure_ascii=False) + "\n").encode()
+
+
+def outer_shards(checkpoint: Checkpoint) -> list[list[str]]:
+    """The tensors outside the layers, in shards no larger than the largest layer or tensor."""
+    limit = max(*checkpoint.layer_bytes, *checkpoint.sizes.values())
+    shards: list[list[str]] = []
+    room = 0
+    for name in sorted(checkpoint.outer_names()):
+        if checkpoint.sizes[name] > room:
+            shards.append([])
+            room = limit + limit // 8
+        shards[-1].append(name)
+        room -= checkpoint.sizes[name]
+    return shards
+
+
+class ShardWriter:
+    def __init__(self, folder: Path, count: int) -> None:
+        self._folder, self._count = folder, count
+        self._written = 0
+        self._file_of: dict[str, str] = {}
+        self.total_size = 0
+
+    def write(self, tensors: Tensors) -> Path:
+        self._written += 1
+        path = self._folder / f"model-{self._written:05d}-of-{self._count:05d}.safetensors"
+        save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, path, {"format": "pt"})
+        path.chmod(self._folder.stat().st_mode & 0o666)  # save_file ignores the umask
+        self._file_of |= dict.fromkeys(tensors, path.name)
+        self.total_size += sum(tensor.nbytes for tensor in tensors.values())
+        return path
+
+    def index(self) -> dict[str, bytes]:
+        return {INDEX: to_json({"metadata": {"total_size": self.total_size}, "weight_map": self._file_of})}
+
+
+def _reference(model: PreTrainedModel) -> str:
+    module, name = type(model).__module__, type(model).__name__
+    return (
+        f"transformers.{name}"
+        if module.startswith("transformers.")
+        else f".{module.rpartition('.')[2]}.{name}"
+    )
+
+
+def describing_files(blueprint: Blueprint, forms: dict[str, Spec]) -> dict[str, bytes]:
+    """`config.json`, and the modelling files if any module is compressed."""
+    if not forms:
+        return {"config.json": to_json(blueprint.config)}
+    model = blueprint.skeleton()
+    classes = {"AutoModelForCausalLM": model, "AutoModel": model.base_model}
+    references = [_reference(instance) for instance in classes.values()]
+    auto_map = {auto: f"{ENTRY}.Rankfold{type(instance).__name__}" for auto, instance in classes.items()}
+    description = {
+        "format_version": FORMAT_VERSION,
+        "classes": references,
+        "source": {
+            key: blueprint.config[key] for key in ("architectures", "auto_map") if key in blueprint.config
+        },
+        "modules": forms,
+    }
+    config = blueprint.config | {
+        "architectures": [f"Rankfold{type(model).__name__}"],
+        "auto_map": blueprint.config.get("auto_map", {}) | auto_map,
+        "rankfold": description,
+    }
+    return modelling_files(references) | {"config.json": to_json(config)}

@@ -1,0 +1,1 @@
+"""Keyed, checked artifacts. docs/formats.md describes the layout."""

@@ -1,0 +1,127 @@
+"""Artifacts as Zarr groups.
+
+Each write goes to a fresh folder, and counts only once a marker names that folder and its checksums. Nothing
+is ever added to a stored array, so a retry cannot count twice.
+"""
+
+import json
+import uuid
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import xxhash
+import zarr
+from torch import Tensor
+
+from rankfold.errors import DamagedArtifactError, InputError
+from rankfold.storage.folder import TEMPORARY, Folder
+from rankfold.storage.hashing import FORMAT_VERSION, tensor_digest
+
+LABEL = "rankfold-store.json"
+_CHUNK_BYTES = 16 << 20
+
+
+@dataclass(frozen=True)
+class Artifact:
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+    facts: dict[str, Any] = field(default_factory=dict)
+
+
+def _seal(marker: dict[str, Any]) -> str:
+    return xxhash.xxh3_64_hexdigest(json.dumps(marker).encode())
+
+
+class Store:
+    def __init__(self, location: str) -> None:
+        self.folder = Folder(location)
+
+    def check(self) -> None:
+        """Refuses a folder that is neither empty nor a store of this format."""
+        try:
+            names = [name for name in self.folder.names() if not name.startswith(TEMPORARY)]
+        except OSError as error:
+            raise InputError(f"store: cannot use {self.folder.location}: {error.strerror}") from None
+        if names and LABEL not in names:
+            raise InputError(f"store: {self.folder.location} holds other files; name a new or empty folder")
+        if names and (version := json.loads(self.folder.read(LABEL))["format_version"]) != FORMAT_VERSION:
+            raise InputError(f"store: {self.folder.location} has format {version}; upgrade rankfold")
+
+    def create(self) -> None:
+        self.check()
+        try:
+            self.folder.write(LABEL, json.dumps({"format_version": FORMAT_VERSION}).encode())
+        except OSError as error:
+            raise InputError(f"store: cannot write to {self.folder.location}: {error.strerror}") from None
+
+    def has(self, key: str) -> bool:
+        return self.folder.exists(f"artifacts/{key}.json")
+
+    def write(self, key: str, artifact: Artifact) -> None:
+        attempt = f"{key}.{uuid.uuid4().hex[:12]}.zarr"
+        arrays = {}
+        if artifact.tensors:
+            group = zarr.create_group(f"{self.folder.location}/artifacts/{attempt}")
+            for name, tensor in artifact.tensors.items():
+                arrays[name] = _write_array(group, name, tensor.cpu().contiguous())
+            self.folder.sync(f"artifacts/{attempt}")
+        marker = {"group": attempt, "arrays": arrays, "facts": artifact.facts}
+        self.folder.write(f"artifacts/{key}.json", json.dumps(marker | {"seal": _seal(marker)}).encode())
+
+    def read(self, key: str, wanted: Callable[[str], bool] = lambda name: True) -> Artifact:
+        try:
+            marker = json.loads(self.folder.read(f"artifacts/{key}.json"))
+            if marker.pop("seal") != _seal(marker):
+                raise ValueError("its marker was changed")
+            root = f"{self.folder.location}/artifacts/{marker['group']}"
+            arrays = marker["arrays"].items()
+            tensors = {name: _read_array(root, name, **entry) for name, entry in arrays if wanted(name)}
+        except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
+            raise DamagedArtifactError(f"the stored artifact {key} is damaged: {error}") from None
+        return Artifact(tensors, marker["facts"])
+
+    def facts(self, key: str) -> dict[str, Any]:
+        return self.read(key, lambda name: False).facts
+
+    def cached(self, key: str, compute: Callable[[], Artifact]) -> Artifact:
+        if not self.has(key):
+            self.write(key, compute())
+        return self.read(key)
+
+    def keys(self) -> Iterator[str]:
+        for kind in self.folder.names("artifacts"):
+            for name in self.folder.names(f"artifacts/{kind}"):
+                if name.endswith(".json"):
+                    yield f"{kind}/{name.removesuffix('.json')}"
+
+    def discard_damaged(self) -> list[str]:
+        """Reads everything once, so that one restart mends any number of damaged artifacts."""
+        damaged = []
+        for key in self.keys():
+            try:
+                self.read(key)
+            except DamagedArtifactError:
+                self.folder.remove(f"artifacts/{key}.json")
+                damaged.append(key)
+        return damaged
+
+
+def _write_array(group: zarr.Group, name: str, tensor: Tensor) -> dict[str, str]:
+    # Zarr has no bfloat16. It would also compress by default, for 8% at half the speed.
+    array = (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
+    rows = max(1, len(array))
+    pieces = max(1, -(-array.nbytes // _CHUNK_BYTES))
+    chunks = (-(-rows // pieces), *(max(1, extent) for extent in array.shape[1:]))
+    group.create_array(name, data=array, chunks=chunks, compressors=None, config={"write_empty_chunks": True})
+    return {"dtype": str(tensor.dtype).removeprefix("torch."), "digest": tensor_digest(tensor)}
+
+
+def _read_array(root: str, name: str, dtype: str, digest: str) -> Tensor:
+    tensor = torch.from_numpy(zarr.open_array(f"{root}/{name}", mode="r", zarr_format=3)[...])
+    if dtype == "bfloat16":
+        tensor = tensor.view(torch.bfloat16)
+    # Zarr reads a missing chunk as zeros, so only the digest tells.
+    if tensor_digest(tensor) != digest:
+        raise ValueError(f"{name} does not match its checksum")
+    return tensor

@@ -1,0 +1,116 @@
+"""Writes a fitted matrix as the tensors and the spec of one of the runtime's forms."""
+
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from rankfold.methods import factors
+from rankfold.methods.int4 import Int4
+from rankfold.methods.int8 import quantize_rows
+from rankfold.methods.sizes import Encoding
+from rankfold.models.checkpoint import Tensors, Weights
+from rankfold.models.runtime.rankfold_forms import Spec
+from rankfold.models.runtime.rankfold_matrices import pack_bits
+from rankfold.models.structure import Group, Projection
+from rankfold.storage.store import Artifact
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """What replaces part of a layer, with notes on each projection for the report."""
+
+    weights: Weights = field(default_factory=lambda: Weights({}, {}))
+    notes: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+    def __or__(self, newer: "Fitted") -> "Fitted":
+        notes = {name: self.notes.get(name, {}) | noted for name, noted in newer.notes.items()}
+        return Fitted(self.weights | newer.weights, self.notes | notes)
+
+    def noting(self, name: str, **notes: Any) -> "Fitted":
+        return self | Fitted(notes={name: notes})
+
+    def artifact(self) -> Artifact:
+        return Artifact(self.weights.tensors, {"forms": self.weights.forms, "notes": self.notes})
+
+    @classmethod
+    def of(cls, artifact: Artifact) -> Self:
+        return cls(Weights(artifact.tensors, artifact.facts["forms"]), artifact.facts["notes"])
+
+
+@dataclass(frozen=True)
+class Part:
+    """One matrix of a form."""
+
+    spec: Spec
+    tensors: Tensors
+
+
+def _within(prefix: str, tensors: Tensors) -> Tensors:
+    return {f"{prefix}.{name}": tensor for name, tensor in tensors.items()}
+
+
+@dataclass(frozen=True)
+class Encoder:
+    group: Group
+    dtype: torch.dtype
+    encoding: Encoding
+
+    def float_part(self, matrix: Tensor) -> Part:
+        return Part({"type": "float"}, {"values": matrix.to(self.dtype)})
+
+    def int8_part(self, matrix: Tensor, axis: int) -> Part:
+        codes, scales = quantize_rows(matrix.T if axis else matrix, self.dtype)
+        return Part({"type": "int8", "axis": axis}, {"codes": codes.T if axis else codes, "scales": scales})
+
+    def mixed_part(self, matrix: Tensor, axis: int, chosen: Tensor) -> Part:
+        """The `chosen` indices of `axis` in int8."""
+        if not chosen.any() or chosen.all():
+            return self.int8_part(matrix, axis) if chosen.any() else self.float_part(matrix)
+        count, split = int(chosen.sum()), (~chosen).argsort(stable=True)
+        rounded, exact = matrix.index_select(axis, split).split([count, len(chosen) - count], axis)
+        tensors = _within("rounded", self.int8_part(rounded, axis).tensors)
+        tensors |= _within("exact", self.float_part(exact).tensors)
+        return Part(
+            {"type": "mixed", "axis": axis, "count": count}, tensors | {"order": split.argsort().int()}
+        )
+
+    def int4_part(self, matrix: Int4) -> Part:
+        tensors = {"codes": pack_bits(matrix.codes, 4), "scales": matrix.scales, "zeros": matrix.zeros}
+        return Part({"type": "int4"}, tensors)
+
+    def sparse_part(self, matrix: Tensor, support: Tensor) -> Part:
+        tensors = {"values": matrix[support].to(self.dtype), "mask": pack_bits(support.flatten(), 1)}
+        return Part({"type": "sparse", "count": len(tensors["values"])}, tensors)
+
+    def form(self, member: Projection, spec: Spec, parts: dict[str, Part], **tensors: Tensor) -> Fitted:
+        tensors["weight"] = torch.empty(0, dtype=self.dtype)
+        spec = spec | {"group": self.group.name.rpartition(".")[2]}
+        for name, part in parts.items():
+            tensors |= _within(name, part.tensors)
+            spec |= {} if part.spec["type"] == "float" else {name: part.spec}
+        stored = {name: tensor.contiguous().cpu() for name, tensor in _within(member.name, tensors).items()}
+        return Fitted(Weights(stored, {member.name: spec}))
+
+    def dense(self, member: Projection, W: Tensor, changed: bool) -> Fitted:
+        if self.encoding.rounding == "int8":
+            return self.form(member, {"form": "dense"}, {"matrix": self.int8_part(W, 0)})
+        if not changed:
+            return Fitted()
+        stored = (W.T if member.transposed else W).to(self.dtype).contiguous().cpu()
+        return Fitted(Weights({f"{member.name}.weight": stored}, {}))
+
+    def low_rank(self, member: Projection, left: Part, right: Part, rank: int) -> Fitted:
+        return self.form(member, {"form": "low-rank", "rank": rank}, {"left": left, "right": right})
+
+    def factored(self, member: Projection, left: Tensor, right: Tensor) -> Fitted:
+        left, right = left.double(), right.double()
+        if self.encoding.pivot:
+            rows, mix, order = factors.pivot(left, right)
+            parts = {"right": self.float_part(rows), "left": self.float_part(mix)}
+            return self.form(member, {"form": "pivot", "rank": len(right)}, parts, order=order.int())
+        left, right = factors.balance(left, right, self.dtype)
+        if self.encoding.rounding == "int8":
+            return self.low_rank(member, self.int8_part(left, 0), self.int8_part(right, 1), len(right))
+        return self.low_rank(member, self.float_part(left), self.float_part(right), len(right))

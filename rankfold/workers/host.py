@@ -1,0 +1,41 @@
+"""What the machine under a worker has to offer."""
+
+import ctypes
+import shutil
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import torch
+
+from rankfold.errors import InputError
+
+_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+@dataclass(frozen=True)
+class Host:
+    memory: int
+    resident: int  # what the process holds before any work
+    scratch: int  # free bytes
+    device_memory: int  # 0 on a CPU
+
+
+def describe_host(device: torch.device, scratch: str | None) -> Host:
+    # A container's limit does not show in the machine's total.
+    limits = [Path(name).read_text().strip() for name in _CGROUP_LIMITS if Path(name).exists()]
+    memory = min([psutil.virtual_memory().total, *(int(limit) for limit in limits if limit.isdigit())])
+    try:
+        free_disk = shutil.disk_usage(scratch or tempfile.gettempdir()).free
+    except OSError as error:
+        raise InputError(f"cluster.scratch: cannot use {scratch}: {error.strerror}") from None
+    device_memory = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
+    return Host(memory, psutil.Process().memory_info().rss, free_disk, device_memory)
+
+
+def release_memory() -> None:
+    """glibc keeps freed pages between live blocks, so without this the peak would grow with depth."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).malloc_trim(0)

@@ -1,0 +1,64 @@
+"""The second moments of a group's inputs in the sequential pass.
+
+| Name      | Sum                                                                        |
+|-----------|----------------------------------------------------------------------------|
+| `R`       | w x_s x_sᵀ, of the student's inputs                                        |
+| `R_t`     | w x_t x_tᵀ, of the teacher's, where the metric is anchored                 |
+| `shift`   | w (x_t − x_s) x_sᵀ, which serves every matrix of the group                 |
+| `*.error` | w e x_sᵀ with e = W(x_t − x_s) + gap, in its place where all are wide      |
+"""
+
+from torch import Tensor
+
+from rankfold.methods.products import linear
+from rankfold.models.checkpoint import Tensors
+from rankfold.models.structure import Group
+from rankfold.recipe import Recipe
+from rankfold.workers.statistics import has_gap, is_wide
+from rankfold.workers.streams import opened
+from rankfold.workers.sums import Sums, weighted
+from rankfold.workers.worker import Worker
+
+
+def is_attention_output(group: Group) -> bool:
+    return group.attention and group.closing
+
+
+def is_corrected(group: Group, recipe: Recipe) -> bool:
+    return recipe.correction == "all" or (recipe.correction == "output" and is_attention_output(group))
+
+
+def is_anchored(group: Group, recipe: Recipe) -> bool:
+    return recipe.anchor > 0 and is_attention_output(group)
+
+
+def measure(worker: Worker, group: Group) -> Tensors:
+    layer = opened(worker)
+    recipe, sums = layer.task.recipe, Sums()
+    corrected, anchored = is_corrected(group, recipe), is_anchored(group, recipe)
+    all_weights = layer.task.statistics(worker, group).read("token_weights") if recipe.token_weights else None
+    for batch in worker.batches:
+        weights: Tensor | None = None
+        if all_weights is not None:
+            weights = all_weights[batch.sequences.start : batch.sequences.stop].flatten()
+        student = layer.student.input_of(group, batch)
+        x = weighted(student, weights)
+        sums.add_count("weight", x.new_ones(len(x)) if weights is None else weights)
+        sums.add_gram("R", x)
+        if not (corrected or anchored):
+            continue
+        teacher = layer.teacher.input_of(group, batch, finish_block=True)
+        if anchored:
+            sums.add_gram("R_t", weighted(teacher, weights))
+        if corrected and not all(is_wide(member, recipe) for member in group.members):
+            sums.add_outer("shift", weighted(teacher - student, weights), x)
+        elif corrected:
+            for member in group.members:
+                error = linear(teacher - student, member.weight(layer.placed.tensors))
+                if has_gap(member, recipe):
+                    gap = layer.teacher.residual_before(group, batch) - layer.student.residual_before(
+                        group, batch
+                    )
+                    error = error + gap
+                sums.add_outer(f"{member.name}.error", weighted(error, weights), x)
+    return dict(sums)

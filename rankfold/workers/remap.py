@@ -1,0 +1,89 @@
+"""Loss-aware remapping: what rounding each factor row to int8 would cost, and the rounding itself."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+from rankfold.methods.int8 import rounding_error
+from rankfold.models.checkpoint import Tensors, Weights
+from rankfold.models.structure import Projection
+from rankfold.workers.encoding import Fitted
+from rankfold.workers.sums import Sums
+from rankfold.workers.sweep import Stream
+from rankfold.workers.task import LayerTask
+from rankfold.workers.worker import Batch, Worker
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A stored tensor whose rows compete for int8: output channels of A or W, or input channels of D."""
+
+    tensor: str
+    axis: int
+    count: int
+    width: int
+
+
+def rows_of(member: Projection, rank: int | None) -> list[Rows]:
+    if rank is None:
+        return [Rows(f"{member.name}.weight", int(member.transposed), member.m, member.n)]
+    return [
+        Rows(f"{member.name}.left.values", 0, member.m, rank),
+        Rows(f"{member.name}.right.values", 1, member.n, rank),
+    ]
+
+
+class RowObserver:
+    """Sums ⟨γ, Q8(r) − r⟩ for every row r (IO-SVD, equation 66), so no gradient matrix leaves the worker."""
+
+    def __init__(self, task: LayerTask, worker: Worker, layer: nn.Module) -> None:
+        members = [member for group in task.groups for member in group.members]
+        self.rows = [rows for member in members for rows in rows_of(member, task.shares[member.name].rank)]
+        self.parameters = [layer.get_parameter(rows.tensor).requires_grad_() for rows in self.rows]
+        self.errors = [
+            rounding_error(parameter.movedim(rows.axis, 0), task.dtype)
+            for rows, parameter in zip(self.rows, self.parameters, strict=True)
+        ]
+        self.totals = Sums()
+
+    def watched(self) -> Sequence[Tensor]:
+        return self.parameters
+
+    def add_gradients(self, stream: Stream, gradients: Sequence[Tensor]) -> None:
+        for rows, gradient, error in zip(self.rows, gradients, self.errors, strict=True):
+            self.totals.add(rows.tensor, (gradient.movedim(rows.axis, 0) * error).sum(1))
+
+    def finish_batch(self, batch: Batch) -> None:
+        pass
+
+    def sums(self) -> dict[str, Tensors]:
+        return {"rows": dict(self.totals)}
+
+
+def round_rows(
+    worker: Worker, task: LayerTask, source: Weights, truncated_key: str, chosen: Tensors, key: str
+) -> int:
+    truncated = Fitted.of(worker.store.read(truncated_key))
+    tensors, fitted = (source | truncated.weights).tensors, Fitted(notes=truncated.notes)
+    for group in task.groups:
+        encoder = task.encoder(group)
+        for member in group.members:
+            rank = task.shares[member.name].rank
+            candidates = rows_of(member, rank)
+            if rank is not None:
+                left, right = (
+                    encoder.mixed_part(tensors[r.tensor], r.axis, chosen[r.tensor]) for r in candidates
+                )
+                fitted |= encoder.low_rank(member, left, right, rank)
+            elif (rows := chosen[candidates[0].tensor]).any():
+                part = encoder.mixed_part(member.weight(tensors), 0, rows)
+                fitted |= encoder.form(member, {"form": "dense"}, {"matrix": part})
+            else:
+                fitted |= encoder.dense(member, member.weight(tensors), changed=True)
+    task.publish(worker, key, fitted)
+    return task.index
+
+
+def truncated(worker: Worker, source: Weights, key: str) -> Weights:
+    return source | Fitted.of(worker.store.read(key)).weights

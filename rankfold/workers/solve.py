@@ -1,0 +1,78 @@
+"""Fits single matrices in the sequential pass."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from rankfold.methods import whitening
+from rankfold.methods.factors import product_norm
+from rankfold.methods.int4 import round_factors, round_int4
+from rankfold.methods.whitening import Metric
+from rankfold.models.checkpoint import Tensors
+from rankfold.models.structure import Group, Projection
+from rankfold.workers.encoding import Fitted
+from rankfold.workers.statistics import input_damping, is_wide
+from rankfold.workers.targets import Targets
+from rankfold.workers.worker import Worker
+
+
+@dataclass(frozen=True)
+class Truncation:
+    """Factors that carry Σ^½ each, with the metrics that they were fitted under."""
+
+    left: Tensor
+    right: Tensor
+    last_sigma: float
+    input_metric: Metric
+    output_metric: Metric  # the identity where only C's diagonal is stored
+
+
+def _truncate(targets: Targets, member: Projection, target: Tensor, rank: int) -> tuple[Truncation, int]:
+    recipe, wide = targets.recipe, is_wide(member, targets.recipe)
+    output_metric = targets.statistics.near(member) if wide else Metric()
+
+    def under(metric: Metric) -> tuple[Truncation, Tensor]:
+        if wide:
+            whitened = metric.whiten(target)
+            near, far = output_metric, whitened @ whitened.T
+        else:
+            near, far, T = metric, targets.statistics.far(member, targets.source(member)), targets.input_map
+            far = far if T is None else T.T @ far @ T
+        sigma, V = whitening.spectrum(near, far)
+        left, right = whitening.truncate(target, wide, near, sigma, V, rank)
+        return Truncation(left, right, float(sigma[rank - 1]), metric, output_metric), product_norm(
+            left, right
+        )
+
+    whiten = recipe.input_metric and (recipe.qkv_whitening or targets.group.heads is None)
+    truncation, _, retries = targets.guarded(under, target, whiten)
+    return truncation, retries
+
+
+def _fit(targets: Targets, member: Projection, refine: bool) -> Fitted:
+    task, encoder = targets.task, targets.task.encoder(targets.group)
+    target, rank = targets.target(member), task.shares[member.name].rank
+    int4, damping = task.encoding.rounding == "int4", input_damping(task.recipe)
+    if rank is None and int4:
+        rounded = round_int4(target, targets.gram(), damping, task.dtype)
+        return encoder.form(member, {"form": "dense"}, {"matrix": encoder.int4_part(rounded)})
+    if rank is None:
+        return encoder.dense(member, target, changed=targets.is_corrected(member))
+
+    truncation, retries = _truncate(targets, member, target, rank)
+    if refine:
+        targets.worker.kept["truncation", member.name] = truncation
+    if int4:
+        seed = hash((task.seed, task.index, task.layout.projections.index(member)))
+        left, right = round_factors(target, truncation.right, targets.gram(), damping, task.dtype, seed)
+        fitted = encoder.low_rank(member, encoder.int4_part(left), encoder.int4_part(right), rank)
+    else:
+        fitted = encoder.factored(member, truncation.left, truncation.right)
+    return fitted.noting(member.name, damping=truncation.input_metric.damping, guard_retries=retries)
+
+
+def solve(worker: Worker, group: Group, members: list[Projection], refine: bool, sums: Tensors) -> Fitted:
+    targets, fitted = Targets(worker, group, sums), Fitted()
+    for member in members:
+        fitted |= _fit(targets, member, refine)
+    return fitted

@@ -1,0 +1,135 @@
+"""The state of one worker. None of it is durable: a replacement rebuilds it from the tokens."""
+
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rankfold.errors import DeviceMemoryError, InputError, RankfoldError
+from rankfold.models.blueprint import Blueprint
+from rankfold.models.checkpoint import Tensors, Weights
+from rankfold.models.streaming import StreamedModel
+from rankfold.storage.store import Artifact, Store
+from rankfold.workers.activations import Activations
+from rankfold.workers.fast_linear import FastLinear
+from rankfold.workers.host import Host, describe_host, release_memory
+
+
+@dataclass(frozen=True)
+class Limits:
+    micro_batch_tokens: int
+    logit_rows: int
+    device_cache: int
+    host_cache: int
+    capped: bool  # whether host memory is scarce
+
+
+@dataclass(frozen=True)
+class Batch:
+    sequences: range  # their places among all workers' sequences
+    tokens: Tensor
+
+
+def is_finite(tensor: Tensor) -> Tensor:
+    """One pass and no copy: a NaN or an infinity reaches the extremes."""
+    return torch.stack(torch.aminmax(tensor)).isfinite().all()
+
+
+class Worker:
+    model: StreamedModel
+    limits: Limits
+    batches: list[Batch]
+    sequence_count: int
+
+    def __init__(self, device: str, store: str | None, scratch: str | None) -> None:
+        self.device, self.scratch = torch.device(device), scratch
+        self._store = None if store is None else Store(store)
+        self._writer = ThreadPoolExecutor(1)
+        self._writing: Future[None] | None = None
+        self._built: tuple[Blueprint, torch.dtype] | None = None
+        self.cache = Activations(self.device, 0, 0, scratch)
+        # What one step leaves for a later one, such as sums that await their reduction.
+        self.kept: dict[Any, Any] = {}
+
+    def __call__(self, step: Callable[..., Any], *args: Any) -> Any:
+        try:
+            with torch.no_grad(), FastLinear():
+                return step(self, *args)
+        except torch.OutOfMemoryError as error:
+            raise DeviceMemoryError(str(error).splitlines()[0]) from None
+
+    @property
+    def store(self) -> Store:
+        assert self._store is not None
+        return self._store
+
+    def host(self) -> Host:
+        return describe_host(self.device, self.scratch)
+
+    def begin(
+        self, blueprint: Blueprint, dtype: torch.dtype, tokens: Tensor, shard: range, limits: Limits
+    ) -> None:
+        """Starts a pass over this worker's shard of `tokens`."""
+        self.reset()
+        if self._built != (blueprint, dtype):
+            self.model, self._built = StreamedModel(blueprint, self.device, dtype), (blueprint, dtype)
+        self.limits, self.sequence_count = limits, len(tokens)
+        self.cache = Activations(self.device, limits.device_cache, limits.host_cache, self.scratch)
+        size = max(1, limits.micro_batch_tokens // tokens.shape[1])
+        parts = [shard[start : start + size] for start in range(0, len(shard), size)]
+        self.batches = [
+            Batch(part, tokens[part.start : part.stop].to(self.device, torch.long)) for part in parts
+        ]
+
+    def reset(self) -> None:
+        self.cache.close()
+        self.kept.clear()
+        release_memory()
+        self.flush()
+
+    def layer(self, index: int, weights: Weights) -> nn.Module:
+        if self.limits.capped:
+            release_memory()
+        layer = self.model.layer(index, weights)
+        self.require_finite_weights(index, layer.state_dict())
+        return layer
+
+    def require_finite_weights(self, index: int, tensors: Tensors) -> None:
+        checks = {name: is_finite(t) for name, t in tensors.items() if t.is_floating_point() and t.numel()}
+        for name, finite in checks.items():
+            if not finite:
+                raise InputError(f"model: layer {index} has a NaN or an infinity in {name}; fetch it again")
+
+    def require_finite(self, checks: list[Tensor], what: str) -> None:
+        """Takes the results of `is_finite`, so that the device is waited for only once."""
+        if checks and not torch.stack(checks).all():
+            raise RankfoldError(f"{what} holds a NaN or an infinity")
+
+    def take(self, key: Any) -> Any:
+        return self.kept.pop(key)
+
+    def publish(self, key: str, artifact: Artifact) -> None:
+        """Writes while the next step computes. At most one artifact waits in memory."""
+        self.flush()
+        self._writing = self._writer.submit(self.store.write, key, artifact)
+
+    def publish_sums(self, key: str, what: str, sums: Tensors) -> None:
+        self.require_finite([is_finite(total) for total in sums.values()], f"a statistic of {what}")
+        self.publish(key, Artifact(sums))
+
+    def flush(self) -> None:
+        writing, self._writing = self._writing, None
+        if writing is not None:
+            writing.result()
+
+    def add_up(self, *parts: Tensors) -> Tensors:
+        """Adds partial sums in the order given, so that a run repeats bit for bit."""
+        total: Tensors = {}
+        for part in parts:
+            for name, tensor in part.items():
+                tensor = tensor.to(self.device)
+                total[name] = total[name] + tensor if name in total else tensor
+        return total
