@@ -3,7 +3,6 @@
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
-    BeforeValidator,
     ByteSize,
     Field,
     ValidationInfo,
@@ -11,8 +10,9 @@ from pydantic import (
     model_validator,
 )
 
+from rankfold.data import Calibration, Evaluation
 from rankfold.recipe import METHODS, Method, Precision, Recipe
-from rankfold.schema import Count, Natural, Positive, Section
+from rankfold.schema import Count, Positive, Section, Text, Texts
 
 _KEEP_MEANING = "the share of the targeted weights' bytes that remains: 0.8 removes a fifth"
 
@@ -29,27 +29,7 @@ def _share(value: Any) -> float:
     return share
 
 
-def _listed(value: Any) -> Any:
-    return value if isinstance(value, list | tuple) else [value]
-
-
-Text = Annotated[str, Field(min_length=1)]
-Texts = Annotated[list[Text], BeforeValidator(_listed)]
-Length = Annotated[Count, Field(ge=2)]
 Bytes = Annotated[ByteSize, Field(gt=0)]
-
-
-class Calibration(Section):
-    data: Text
-    samples: Count = 256
-    length: Length | None = None
-    seed: Natural = 0
-
-
-class Evaluation(Section):
-    data: Texts = []
-    samples: Count | None = None
-    length: Length | None = None
 
 
 class Cluster(Section):

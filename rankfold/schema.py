@@ -13,6 +13,12 @@ def _not_a_flag(value: Any) -> Any:
     return value
 
 
+def _listed(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+Text = Annotated[str, Field(min_length=1)]
+Texts = Annotated[list[Text], BeforeValidator(_listed)]
 Count = Annotated[int, BeforeValidator(_not_a_flag), Field(ge=1)]
 Natural = Annotated[int, BeforeValidator(_not_a_flag), Field(ge=0)]
 Positive = Annotated[float, BeforeValidator(_not_a_flag), Field(gt=0)]

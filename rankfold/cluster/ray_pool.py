@@ -71,7 +71,8 @@ class RayPool(Pool):
                 kind = "GPU" if self.device == "cuda" else "CPU"
                 raise InputError(
                     f"cluster.workers: {len(absent)} of {workers} workers found no free {kind} in time; the "
-                    f"cluster has {ray.cluster_resources().get(kind, 0):g}. Ask for fewer, or raise `cluster.timeout`"
+                    f"cluster has {ray.cluster_resources().get(kind, 0):g}. Ask for fewer, or raise "
+                    "`cluster.timeout`"
                 )
             self._arrange()
             self._stack = stack.pop_all()

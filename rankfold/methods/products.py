@@ -22,6 +22,8 @@ def uses_onednn(x: Tensor, weight: Tensor) -> bool:
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """x Wᵀ + b, without autograd. On AMD processors oneDNN is two to three times faster than torch's BLAS."""
     if uses_onednn(x, weight):
+        # Given gaps between its rows, oneDNN falls back to a kernel that is a thousand times slower.
+        weight = weight if weight.T.is_contiguous() else weight.contiguous()
         return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
     return torch.nn.functional.linear(x, weight, bias)
 
@@ -36,7 +38,7 @@ def outer_sum(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _panels(width: int) -> list[tuple[int, int]]:
-    height = 512 if width > 1024 else 1024
+    height = 512 if width > 2048 else 256
     return list(pairwise([*range(0, width, height), width]))
 
 
@@ -52,6 +54,7 @@ def _panel_views(packed: Tensor, width: int) -> list[tuple[int, int, Tensor]]:
 
 def add_gram(packed: Tensor, x: Tensor) -> None:
     """Adds Σ_t x_t x_tᵀ to a packed triangle: row panels, end to end, each cut at its diagonal block."""
+    x = x.T.contiguous().T if x.is_cpu else x.bfloat16()  # once, and not for every panel
     for start, stop, panel in _panel_views(packed, x.shape[1]):
         panel += outer_sum(x[:, start:stop], x[:, :stop])
 

@@ -1,8 +1,8 @@
 """What the machine under a worker has to offer."""
 
 import ctypes
+import platform
 import shutil
-import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +12,8 @@ import torch
 
 from rankfold.errors import InputError
 
+_GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -35,7 +37,15 @@ def describe_host(device: torch.device, scratch: str | None) -> Host:
     return Host(memory, psutil.Process().memory_info().rss, free_disk, device_memory)
 
 
+def tune_allocator(scarce: bool) -> None:
+    """Fresh pages cost more than most operations on them, so glibc should reuse large blocks. Where memory is
+    scarce it should return each at once instead, which makes the peak the sum of the live tensors."""
+    if _GLIBC:
+        _GLIBC.mallopt(_M_MMAP_THRESHOLD, 1 << 18 if scarce else 1 << 28)
+        _GLIBC.mallopt(_M_TRIM_THRESHOLD, 1 << 22 if scarce else 1 << 30)
+
+
 def release_memory() -> None:
     """glibc keeps freed pages between live blocks, so without this the peak would grow with depth."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).malloc_trim(0)
+    if _GLIBC:
+        _GLIBC.malloc_trim(0)

@@ -15,7 +15,7 @@ from rankfold.models.streaming import StreamedModel
 from rankfold.storage.store import Artifact, Store
 from rankfold.workers.activations import Activations
 from rankfold.workers.fast_linear import FastLinear
-from rankfold.workers.host import Host, describe_host, release_memory
+from rankfold.workers.host import Host, describe_host, release_memory, tune_allocator
 
 
 @dataclass(frozen=True)
@@ -76,6 +76,7 @@ class Worker:
         self.reset()
         if self._built != (blueprint, dtype):
             self.model, self._built = StreamedModel(blueprint, self.device, dtype), (blueprint, dtype)
+        tune_allocator(limits.capped)
         self.limits, self.sequence_count = limits, len(tokens)
         self.cache = Activations(self.device, limits.device_cache, limits.host_cache, self.scratch)
         size = max(1, limits.micro_batch_tokens // tokens.shape[1])

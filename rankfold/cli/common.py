@@ -1,4 +1,4 @@
-"""The command line. Progress goes to stderr and results to stdout."""
+"""What the commands share: options, error reporting and output."""
 
 import json
 import logging
@@ -13,13 +13,6 @@ from typing import Annotated, Any
 import typer
 
 from rankfold.errors import RankfoldError
-
-app = typer.Typer(
-    help="Shrinks large language models, one layer at a time.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-)
 
 JobFile = Annotated[Path, typer.Argument(metavar="JOB.yaml", show_default=False)]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[key.sub=value ...]", show_default=False)]
@@ -39,7 +32,7 @@ class _Stderr(logging.Handler):
 
 
 @contextmanager
-def _reported(on_stop: str = "") -> Iterator[None]:
+def reported(on_stop: str = "") -> Iterator[None]:
     """Tells failures in words, with the documented exit status."""
     logging.getLogger("rankfold").handlers = [_Stderr()]
     logging.getLogger("rankfold").setLevel(logging.INFO)
@@ -62,57 +55,10 @@ def _reported(on_stop: str = "") -> Iterator[None]:
         signal.signal(signal.SIGTERM, handler)
 
 
-def _show(as_json: bool, value: Any, *text: Any) -> None:
+def show(as_json: bool, value: Any, *text: Any) -> None:
     from rich.console import Console
 
     if as_json:
         typer.echo(json.dumps(value, indent=2))
     else:
         Console().print(*text)
-
-
-@app.command()
-def run(job_file: JobFile, overrides: Overrides = None, as_json: AsJson = False) -> None:
-    """Run a job. The same command again resumes it."""
-    with _reported("Finished work is stored; the same command resumes the job."):
-        from rankfold.jobfile import load_job
-
-        job = load_job(job_file, overrides or ())
-
-        from rankfold.coordinator import pipeline
-        from rankfold.summary import summarise
-
-        reports = pipeline.run(job)
-        _show(as_json, [report.model_dump() for report in reports], *map(summarise, reports))
-
-
-@app.command("eval")
-def evaluate(
-    model: Model,
-    data: Annotated[list[str], typer.Option(help="Text to score; may be given several times.")],
-    length: Annotated[int | None, typer.Option(min=2, help="Default: 2048, or the model's context.")] = None,
-    samples: Annotated[
-        int | None, typer.Option(min=1, help="Score the first N windows. Default: all.")
-    ] = None,
-    workers: Workers = None,
-    address: Address = None,
-    device: Device = "auto",
-    memory: Memory = None,
-    trust_remote_code: Trust = False,
-    as_json: AsJson = False,
-) -> None:
-    """Measure a checkpoint's perplexity, one layer at a time."""
-    with _reported():
-        from rankfold.job import Cluster
-        from rankfold.jobfile import checked
-
-        cluster = checked(
-            Cluster, {"workers": workers, "address": address, "device": device, "memory": memory}
-        )
-
-        from rankfold.coordinator.evaluate import evaluate_checkpoint
-        from rankfold.summary import table
-
-        scores = evaluate_checkpoint(model, data, length, samples, cluster, trust_remote_code)
-        rows = [[name, f"{value:.4f}"] for name, value in scores.items()]
-        _show(as_json, {"perplexity": scores}, table(["data", "perplexity"], rows))

@@ -1,0 +1,35 @@
+import os
+
+os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+# Tiny models gain nothing from threads, and tests run side by side.
+os.environ["OMP_NUM_THREADS"] = "1"
+
+import pytest
+from tiny import save_model, write_corpus
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    return save_model(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    return write_corpus(tmp_path_factory.mktemp("text") / "corpus.txt")
+
+
+@pytest.fixture
+def job(llama, corpus, tmp_path):
+    """Builds a small job; keywords replace its fields."""
+
+    def build(**fields):
+        return {
+            "model": str(llama),
+            "output": str(tmp_path / "out"),
+            "keep": 0.6,
+            "calibration": {"data": str(corpus), "samples": 7, "length": 48},
+            "evaluation": None,
+        } | {key: str(value) if isinstance(value, os.PathLike) else value for key, value in fields.items()}
+
+    return build
