@@ -1,22 +1,188 @@
-"""The sections of a job that name its text."""
+"""The sections of a job that name its text, and the local files they refer to. See docs/data.md."""
 
-from typing import Annotated
+import difflib
+import glob
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
-from pydantic import Field
+from pydantic import BeforeValidator, Discriminator, Field, Tag, field_validator
 
-from rankfold.schema import Count, Natural, Section, Text, Texts
+from rankfold.errors import InputError
+from rankfold.schema import Count, Natural, Positive, Section, Text
 
+if TYPE_CHECKING:
+    from rankfold.job import Job
+
+SELF = "self"
+FORMATS = (".txt", ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow")
+# What `datasets` saves beside the rows.
+_METADATA = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}
+
+
+def format_of(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def _visible(folder: Path) -> list[Path]:
+    found = (path for path in folder.rglob("*") if path.is_file())
+    return sorted(p for p in found if not any(part[0] == "." for part in p.relative_to(folder).parts))
+
+
+class Source(Section):
+    foreign_keys: ClassVar[dict[str, str]] = {
+        **dict.fromkeys(("dataset", "file", "data", "data_files"), "write `path`"),
+        **dict.fromkeys(("name", "subset"), "write `config`, or `label` for the name in reports"),
+        **dict.fromkeys(("field", "text_column"), "write `column`"),
+        "weight": "only calibration mixes its sources; evaluation scores each on its own",
+    }
+
+    path: Text
+    config: Text | None = None
+    split: Text | None = None
+    column: Text | None = None
+    label: Text | None = None
+
+    @property
+    def name(self) -> str:
+        """In reports and messages."""
+        return self.label or ":".join(filter(None, (self.path, self.config, self.split, self.column)))
+
+    @property
+    def location(self) -> Path:
+        return Path(self.path).expanduser()
+
+    @property
+    def on_hub(self) -> bool:
+        """Whatever looks like a path stays one, so that a typing error does not wait for the network."""
+        path = self.location
+        if (
+            path.exists()
+            or format_of(path) in FORMATS
+            or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", self.path)
+        ):
+            return False
+        return bool(self.config or self.split) or not path.parent.is_dir()
+
+    @property
+    def is_local(self) -> bool:
+        return self.path != SELF and not self.on_hub
+
+    @property
+    def is_data_set(self) -> bool:
+        """Whether `datasets` picks the files, by config and split."""
+        return self.on_hub or (bool(self.config or self.split) and self.location.is_dir())
+
+    def files(self) -> list[Path]:
+        """The files of a local source, in the order in which they are read."""
+        path = self.location
+        if path.is_dir():
+            found = _visible(path)
+            if self.is_data_set:
+                return found
+        elif path.exists():
+            return [path]
+        else:
+            matches = sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
+            found = sorted({file for m in matches for file in (_visible(m) if m.is_dir() else [m])})
+        known = [file for file in found if format_of(file) in FORMATS and file.name not in _METADATA]
+        if path.is_dir() and not known:
+            raise InputError(f"data: the folder {self.path} holds no {', '.join(FORMATS)} file")
+        if not found:
+            near = difflib.get_close_matches(path.name, [file.name for file in path.parent.glob("*")], n=1)
+            advice = f"did you mean {path.with_name(near[0])}?" if near else "check the path"
+            raise InputError(
+                f"data: no file at {self.path} (the working directory is {Path.cwd()}); {advice}"
+            )
+        return known or found
+
+
+class Share(Source):
+    """A source in a calibration mix."""
+
+    weight: Positive = 1
+
+
+def as_source(data: str | Source) -> Source:
+    return Source(path=data) if isinstance(data, str) else data
+
+
+def _form(value: Any) -> str:
+    if isinstance(value, list | tuple):
+        return "a list"
+    return "a mapping" if isinstance(value, dict | Source) else "a string"
+
+
+# Choosing the form first gives one error for a mistake, not one for each form.
+_String = Annotated[Text, Tag("a string")]
+_Share = Annotated[Share, Tag("a mapping")]
+_Mix = Annotated[list[Annotated[_String | _Share, Discriminator(_form)]], Field(min_length=1), Tag("a list")]
+_Sources = list[Annotated[_String | Annotated[Source, Tag("a mapping")], Discriminator(_form)]]
 Length = Annotated[Count, Field(ge=2)]
 
 
+def _listed(data: Any) -> Any:
+    return data if _form(data) == "a list" else [data]
+
+
 class Calibration(Section):
-    data: Text
+    data: Annotated[_String | _Share | _Mix, Discriminator(_form)]
     samples: Count = 256
     length: Length | None = None
     seed: Natural = 0
 
+    @property
+    def sources(self) -> list[Share]:
+        return [Share(path=item) if isinstance(item, str) else item for item in _listed(self.data)]
+
 
 class Evaluation(Section):
-    data: Texts = []
+    data: Annotated[_Sources, BeforeValidator(_listed)] = []
     samples: Count | None = None
     length: Length | None = None
+
+    @field_validator("data")
+    @classmethod
+    def _text_with_own_names(cls, data: list[str | Source]) -> list[str | Source]:
+        named: dict[str, Source] = {}
+        for source in map(as_source, data):
+            if source.path == SELF:
+                raise ValueError("`self` is for calibration; leave `data` out to hold some of that text out")
+            if named.setdefault(source.name, source) != source:
+                raise ValueError(f"two sources are named `{source.name}`; give each its own `label`")
+        return data
+
+    @property
+    def sources(self) -> list[Source]:
+        return [as_source(item) for item in self.data]
+
+
+def local_files(job: "Job") -> dict[str, list[Path]]:
+    """The files behind each local path, folder or glob of the job's data. Refuses a path without any."""
+    files: dict[str, set[Path]] = {}
+    for source in (*job.calibration.sources, *(job.evaluation or Evaluation()).sources):
+        if source.is_local:
+            files.setdefault(source.path, set()).update(source.files())
+    return {path: sorted(found) for path, found in files.items()}
+
+
+def relocated(job: "Job", move: Callable[[str], str]) -> dict[str, Any]:
+    """The job's two data sections as plain values, with `move` applied to each local path as it is written.
+
+    A source that moves keeps its name in reports.
+    """
+
+    def moved(item: str | Source) -> Any:
+        source = as_source(item)
+        if source.is_local and (path := move(source.path)) != source.path:
+            item = source.model_copy(update={"path": path, "label": source.name})
+        return item if isinstance(item, str) else item.model_dump(exclude_defaults=True)
+
+    def dumped(section: Calibration | Evaluation) -> dict[str, Any]:
+        data = (
+            [moved(item) for item in section.data] if isinstance(section.data, list) else moved(section.data)
+        )
+        return section.model_dump(mode="json") | {"data": data}
+
+    return {"calibration": dumped(job.calibration), "evaluation": job.evaluation and dumped(job.evaluation)}

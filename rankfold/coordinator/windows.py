@@ -1,11 +1,16 @@
 """The token windows that a job calibrates on and is judged on."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
+from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from rankfold.coordinator.plan import Plan, window_length
+from rankfold.data import SELF, Share
 from rankfold.errors import InputError
 from rankfold.models.sampling import sample_windows
 from rankfold.models.structure import Structure
@@ -60,6 +65,57 @@ def _own_samples(plan: Plan, text: Text, store: Store, model: str, sequences: ra
     return store.cached(artifact_key("tokens", model=model, settings=settings), sample).tensors["tokens"]
 
 
+def _apportion(total: int, sources: list[Share]) -> list[int]:
+    """Whole numbers in the proportion of the weights, by largest remainder."""
+    weight = sum(Fraction(source.weight) for source in sources)
+    quotas = [total * Fraction(source.weight) / weight for source in sources]
+    rounded_up = sorted(range(len(quotas)), key=lambda i: -(quotas[i] % 1))[: total - sum(map(int, quotas))]
+    return [int(quota) + (i in rounded_up) for i, quota in enumerate(quotas)]
+
+
+def _check_mix(sources: list[Share], counts: list[int]) -> None:
+    owners: dict[object, Share] = {}
+    for source, count in zip(sources, counts, strict=True):
+        if not count:
+            raise InputError(
+                f"calibration.data: {source.name} gets none of the {sum(counts)} windows; "
+                "raise its `weight` or `calibration.samples`"
+            )
+        # Sources are drawn from apart, so one would hold out what the other calibrates on.
+        for place in {file.resolve() for file in source.files()} if source.is_local else [source.path]:
+            owner = owners.setdefault((place, source.config, source.split, source.column), source)
+            if owner is not source:
+                raise InputError(
+                    f"calibration.data: {owner.name} and {source.name} both hold {place}; "
+                    "name it once, and give it a larger `weight`"
+                )
+
+
+def _mixed(parts: Sequence[Tensor], seed: int) -> Tensor:
+    """Shuffled, so that any run of windows is a mix too: `refine` sets one aside."""
+    windows = torch.cat(list(parts))
+    if len(parts) == 1:
+        return windows
+    return windows[torch.from_numpy(np.random.default_rng(seed).permutation(len(windows)))]
+
+
+def _draw(plan: Plan, text: Text, own: Callable[[range], Tensor], spare: int) -> tuple[Tensor, Tensor]:
+    calibration = plan.job.calibration
+    sources, seed = calibration.sources, calibration.seed
+    counts, spares = _apportion(calibration.samples, sources), _apportion(spare, sources)
+    _check_mix(sources, counts)
+    parts = {}
+    # Files come first: they may be refused, and sampling from the model is slow.
+    for i in sorted(range(len(sources)), key=lambda i: sources[i].path == SELF):
+        if sources[i].path == SELF:
+            drawn = own(range(counts[i]))
+            parts[i] = drawn, own(range(counts[i], counts[i] + spares[i])) if spares[i] else drawn[:0]
+        else:
+            parts[i] = text.draw(sources[i], plan.length, counts[i], seed, spares[i])
+    taken, others = zip(*(parts[i] for i in range(len(sources))), strict=True)
+    return _mixed(taken, seed), _mixed(others, seed)
+
+
 def load_windows(plan: Plan, store: Store, model: str) -> Windows:
     job, calibration = plan.job, plan.job.calibration
     text = Text(plan.checkpoint.source.folder, job.trust_remote_code)
@@ -67,26 +123,22 @@ def load_windows(plan: Plan, store: Store, model: str) -> Windows:
     if job.evaluation is not None:
         length = window_length("evaluation.length", job.evaluation.length or plan.length, plan.structure)
         evaluation = {
-            data: text.first_windows(data, length, job.evaluation.samples) for data in job.evaluation.data
+            source.name: text.first_windows(source, length, job.evaluation.samples)
+            for source in job.evaluation.sources
         }
         wanted = job.evaluation.samples or _HELD_OUT_WINDOWS
         spare = (
             0 if evaluation else -(-wanted * (length - len(text.prefix)) // (plan.length - len(text.prefix)))
         )
 
-    samples = calibration.samples
-    if calibration.data == "self":
-        drawn = _own_samples(plan, text, store, model, range(samples))
-        held_out = (
-            _own_samples(plan, text, store, model, range(samples, samples + spare)) if spare else drawn[:0]
-        )
-    else:
-        drawn, held_out = text.draw(calibration.data, plan.length, samples, calibration.seed, spare)
+    drawn, held_out = _draw(plan, text, partial(_own_samples, plan, text, store, model), spare)
     if spare:
-        evaluation[HELD_OUT] = text.cut(held_out[:, len(text.prefix) :].flatten(), length)[:wanted]
+        tokens = held_out[:, len(text.prefix) :].flatten()
+        evaluation[HELD_OUT] = text.cut(tokens, length, single_bos=length != plan.length)[:wanted]
         if not len(evaluation[HELD_OUT]):
+            names = ", ".join(source.name for source in calibration.sources)
             raise InputError(
-                f"evaluation: calibration takes {samples} windows of {calibration.data} and leaves too few to hold "
+                f"evaluation: calibration takes {len(drawn)} windows of {names} and leaves too few to hold "
                 "out; lower `calibration.samples`, name `evaluation.data`, or set `evaluation: null`"
             )
     for windows in (drawn, *evaluation.values()):

@@ -1,6 +1,7 @@
-"""From text files to windows of token ids."""
+"""From text to windows of token ids. Windows are packed and never padded."""
 
-import glob
+from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -9,24 +10,26 @@ import torch
 from torch import Tensor
 from transformers import AutoTokenizer
 
+from rankfold.data import Source, as_source
 from rankfold.errors import InputError
+from rankfold.models.corpus import Corpus, take
+from rankfold.models.excerpts import SCAN_CHARACTERS, excerpts
+from rankfold.models.rows import GAP
+
+# The most that is tokenised in one call; a tokenizer needs over 100 bytes for each character.
+WHOLE_CHARACTERS = 12 << 20
+# Twice what English takes, so that an excerpt nearly always fills a window.
+_CHARACTERS_PER_TOKEN = 8
+# Where a text is cut off, its last tokens can differ from those of the whole.
+_UNSETTLED_TOKENS = 1024
 
 
-def _files(data: str) -> list[Path]:
-    path = Path(data).expanduser()
-    if path.is_dir():
-        return sorted(path.rglob("*.txt"))
-    return [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
-
-
-def _read(data: str) -> str:
-    files = _files(data)
-    if not files:
-        raise InputError(f"data: no text file at {data}")
-    try:
-        return "\n\n".join(path.read_text("utf-8-sig") for path in files)
-    except UnicodeError:
-        raise InputError(f"data: {data} is not UTF-8 text; save it as UTF-8") from None
+def _require(windows: Tensor, needed: int, tokens: int, source: Source) -> None:
+    if len(windows) < needed:
+        raise InputError(
+            f"data: {source.name} has {tokens} tokens, which make {len(windows)} windows of "
+            f"{windows.shape[1]}, and {needed} are needed; add text, or lower `samples` or `length`"
+        )
 
 
 class Text:
@@ -38,27 +41,74 @@ class Text:
         bos = self.tokenizer.bos_token_id
         self.prefix = [bos] if bos is not None and self.tokenizer("a").input_ids[:1] == [bos] else []
 
-    def cut(self, tokens: Tensor, length: int) -> Tensor:
-        """Consecutive windows, each starting with BOS if the tokenizer adds one."""
+    def cut(self, tokens: Tensor, length: int, single_bos: bool = False) -> Tensor:
+        """Consecutive windows, each starting with BOS if the tokenizer adds one.
+
+        With `single_bos`, a BOS in `tokens` that would follow that one is dropped; chat templates write them.
+        """
         body = length - len(self.prefix)
+        if single_bos and self.prefix:
+            keep, dropped = torch.ones_like(tokens, dtype=torch.bool), 0
+            for position in (tokens == self.prefix[0]).nonzero().flatten().tolist():
+                if (position - dropped) % body == 0:
+                    keep[position], dropped = False, dropped + 1
+            tokens = tokens[keep]
         windows = tokens[: len(tokens) // body * body].view(-1, body)
         return torch.cat([torch.tensor(self.prefix, dtype=tokens.dtype).expand(len(windows), -1), windows], 1)
 
-    def _windows(self, data: str, length: int, at_least: int) -> Tensor:
-        ids = self.tokenizer(_read(data), add_special_tokens=False, verbose=False).input_ids
-        windows = self.cut(torch.tensor(ids, dtype=torch.int32), length)
-        if len(windows) < at_least:
-            raise InputError(
-                f"data: {data} has {len(ids)} tokens, which make {len(windows)} windows of {length}, and "
-                f"{at_least} are needed; add text, or lower `samples` or `length`"
-            )
-        return windows
+    def _encode(self, text: str) -> Tensor:
+        slices = (
+            text[start : start + WHOLE_CHARACTERS] for start in range(0, len(text) or 1, WHOLE_CHARACTERS)
+        )
+        ids = (self.tokenizer(part, add_special_tokens=False, verbose=False).input_ids for part in slices)
+        return torch.cat([torch.tensor(part, dtype=torch.int32) for part in ids])
 
-    def first_windows(self, data: str, length: int, samples: int | None) -> Tensor:
-        return self._windows(data, length, samples or 1)[:samples]
+    def first_windows(self, data: str | Source, length: int, samples: int | None) -> Tensor:
+        """The first `samples` windows, or all. Reads little more than they take."""
+        corpus = Corpus(as_source(data), self.tokenizer, ("test", "validation"))
+        pieces, text = iter(corpus), ""
+        more = (samples * length + _UNSETTLED_TOKENS) * _CHARACTERS_PER_TOKEN if samples else SCAN_CHARACTERS
+        while True:
+            added = take(pieces, more)
+            text, ended = text + added, len(added) <= more
+            if not (ended or samples):
+                raise InputError(
+                    f"data: {corpus.source.name} has over {more:,} characters, too many to score them all; "
+                    "set `evaluation.samples` or `--samples`"
+                )
+            tokens = self._encode(text)
+            windows = self.cut(tokens if ended else tokens[:-_UNSETTLED_TOKENS], length, corpus.rows.has_chat)
+            if ended or len(windows) >= (samples or 1):
+                _require(windows, samples or 1, len(tokens), corpus.source)
+                return windows[:samples]
+            more = len(text)
 
-    def draw(self, data: str, length: int, samples: int, seed: int, spare: int) -> tuple[Tensor, Tensor]:
+    def _scattered(self, corpus: Corpus, length: int, seed: int, expected: int) -> Iterator[Tensor]:
+        """A window from the middle of each excerpt; when excerpts run out, windows from what they left."""
+        tokens, left = self._encode(""), []
+        for excerpt in excerpts(corpus, length * _CHARACTERS_PER_TOKEN, seed, 2 * expected):
+            tokens = torch.cat([tokens, self._encode(GAP + excerpt if len(tokens) else excerpt)])
+            start = max(len(tokens) - length, 0) // 2
+            if len(window := self.cut(tokens[start : start + length], length, corpus.rows.has_chat)):
+                yield window[:1]
+                left += [tokens[:start], tokens[start + length :]]
+                tokens = tokens[:0]
+        yield from self.cut(torch.cat([*left, tokens]), length, corpus.rows.has_chat).split(1)
+
+    def draw(
+        self, data: str | Source, length: int, samples: int, seed: int, spare: int
+    ) -> tuple[Tensor, Tensor]:
         """`samples` random windows, and up to `spare` others. The first do not depend on `spare`."""
-        windows = self._windows(data, length, samples)
-        order = torch.from_numpy(np.random.default_rng(seed).permutation(len(windows)))
-        return windows[order[:samples]], windows[order[samples : samples + spare]]
+        corpus, wanted = Corpus(as_source(data), self.tokenizer, ("train",)), samples + spare
+        text = take(iter(corpus), WHOLE_CHARACTERS)
+        if len(text) <= WHOLE_CHARACTERS:
+            tokens = self._encode(text)
+            windows = self.cut(tokens, length, corpus.rows.has_chat)
+            windows = windows[
+                torch.from_numpy(np.random.default_rng(seed).permutation(len(windows)))[:wanted]
+            ]
+        else:
+            windows = torch.cat(list(islice(self._scattered(corpus, length, seed, wanted), wanted)))
+            tokens = windows[:, len(self.prefix) :]
+        _require(windows, samples, tokens.numel(), corpus.source)
+        return windows[:samples], windows[samples:]
