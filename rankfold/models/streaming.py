@@ -20,6 +20,9 @@ from rankfold.models.blueprint import Blueprint, layer_path
 from rankfold.models.checkpoint import Tensors, Weights
 from rankfold.models.runtime.rankfold_forms import install_forms, prepare_forms
 
+# Masks are large, and requests of many lengths would each leave theirs behind.
+_SHAPES_KEPT = 4
+
 
 class StopForward(Exception):
     """Ends a forward pass that has gone far enough."""
@@ -132,15 +135,23 @@ class StreamedModel:
             hidden = self._hidden
         return (hidden, None) if self._returns_tuple else hidden
 
+    def record(self, **inputs: Any) -> tuple[Tensor, list[Call]]:
+        """The first layer's input, which needs the stem's tensors, and each layer's other arguments."""
+        self._recording = True
+        with torch.no_grad(), suppress(StopForward):
+            self.model(**inputs)
+        hidden, calls = self._hidden, self._recorded
+        self._hidden, self._recorded = None, []
+        assert hidden is not None
+        return hidden, calls
+
     def embed(self, tokens: Tensor) -> Tensor:
         """The first layer's input. Needs the stem's tensors."""
-        self._recording, self._recorded = True, []
-        with torch.no_grad(), suppress(StopForward):
-            self.model(input_ids=tokens.to(self.device), use_cache=False)
-        # Windows have no padding, so masks and positions depend on the shape alone.
-        self._calls[tuple(tokens.shape)] = self._recorded
-        hidden, self._hidden = self._hidden, None
-        assert hidden is not None
+        hidden, calls = self.record(input_ids=tokens.to(self.device), use_cache=False)
+        # Windows are never padded on the left, so masks and positions depend on the shape alone.
+        self._calls[tuple(tokens.shape)] = calls
+        if len(self._calls) > _SHAPES_KEPT:
+            del self._calls[next(iter(self._calls))]
         return hidden
 
     def run(self, index: int, layer: nn.Module, hidden: Tensor) -> Tensor:
@@ -152,8 +163,9 @@ class StreamedModel:
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[tokens, vocabulary] from the last layer's output, [tokens, width]. Needs the head's tensors."""
-        self._recording, self._hidden = False, hidden[None]
-        blank = torch.zeros(1, len(hidden), dtype=torch.long, device=self.device)
+        # As sequences of one token, which need no mask and may outnumber the model's positions.
+        self._recording, self._hidden = False, hidden[:, None]
+        blank = torch.zeros(len(hidden), 1, dtype=torch.long, device=self.device)
         logits = self.model(input_ids=blank, use_cache=False).logits
         self._hidden = None
-        return logits[0].float()
+        return logits.squeeze(1).float()
