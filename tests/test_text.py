@@ -88,6 +88,9 @@ SAVED = {
     "windows.txt.gz": from_windows(WHOLE),
     "données [1]/語.jsonl": as_jsonl(ROWS),
     "windows.jsonl": from_windows("\n" + as_jsonl(GAPPY).replace("\n", "\n\n")),
+    "drifting.jsonl": "\n".join(
+        as_jsonl([row | {"id": id}]) for row, id in zip(ROWS, (1, "a", {}), strict=True)
+    ),
     "lines.json.gz": as_jsonl(ROWS),
     "array.json": from_windows(json.dumps(GAPPY, indent=2)),
     "strings.json": json.dumps(TEXTS),
@@ -147,9 +150,9 @@ def test_local_tables_touch_no_network_and_leave_no_copy(tmp_path, monkeypatch):
     monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", True)
     for setting in ("HF_DATASETS_CACHE", "DOWNLOADED_DATASETS_PATH", "EXTRACTED_DATASETS_PATH"):
         monkeypatch.setattr(datasets.config, setting, tmp_path / "cache")
-    assert read(save("a.jsonl.gz", as_jsonl(ROWS))) == WHOLE
+    assert read(save("a.csv.gz", as_csv(ROWS))) == WHOLE
     assert not calls
-    assert [path.name for path in tmp_path.iterdir()] == ["a.jsonl.gz"]
+    assert [path.name for path in tmp_path.iterdir()] == ["a.csv.gz"]
 
 
 def test_plain_text_needs_no_datasets(monkeypatch):
@@ -177,9 +180,11 @@ REFUSED = {
     "latin.txt": ("Grüße".encode("latin-1"), "not UTF-8"),
     "wide.csv": (as_csv(ROWS).encode("utf-16"), "not UTF-8"),
     "unquoted.csv": ("id,text\n1,one, two\n", "Expected 2 fields in line 2"),
+    "title.csv": ("Report\nid;body\n1;one\n", "`Report` looks like a title"),
+    "latin.jsonl": ('{"text": "Grüße"}'.encode("latin-1"), "not UTF-8"),
     "twice.csv": ("text,text\na,b\n", "two columns are named `text`"),
     "headless.csv": ("It was a dark night.\nAnd stormy.\n", "no column is clearly the text"),
-    "broken.jsonl": ('{"text": "a"}\n{"text": \n', "cannot read broken.jsonl"),
+    "broken.jsonl": ('{"text": "a"}\n{"text": \n', "broken.jsonl: line 2 is not JSON"),
     "broken.parquet": ("text", "cannot read broken.parquet"),
     "turns.jsonl": (as_jsonl([{"conversations": [{"from": "human", "value": "a"}]}]), "a `role` and a"),
 }

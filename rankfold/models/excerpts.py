@@ -1,7 +1,6 @@
 """Disjoint excerpts of a large corpus, in an order that depends on the seed and not on how many are taken."""
 
 import heapq
-import json
 import logging
 import mmap
 import random
@@ -12,9 +11,8 @@ from itertools import accumulate
 from pathlib import Path
 
 from rankfold.data import format_of
-from rankfold.errors import InputError
 from rankfold.models.corpus import Corpus, is_plain, reading
-from rankfold.models.rows import GAP, Row, Rows
+from rankfold.models.rows import GAP, Row, Rows, parse_row
 
 log = logging.getLogger(__name__)
 
@@ -80,11 +78,7 @@ def _lines(data: mmap.mmap, start: int, stop: int) -> Iterator[tuple[int, int, R
     while begin < min(stop, len(data)):
         end = data.find(b"\n", begin) + 1 or len(data)
         if line := data[begin:end].decode("utf-8-sig").strip():
-            try:
-                row = json.loads(line)
-            except ValueError as error:
-                raise InputError(f"the line at byte {begin} is not JSON: {error}") from None
-            yield begin, end, row if isinstance(row, dict) else {"text": row}
+            yield begin, end, parse_row(line, f"the line at byte {begin}")
         begin = end
 
 
@@ -95,8 +89,7 @@ def _rows(data: mmap.mmap, start: int, stop: int, rows: Rows, columns: list[str]
         text = rows.text(row, columns)
         first, last = (len(text) * max(at - begin, 0) // (end - begin) for at in (start, stop))
         shares.append(text[first:last])
-    # JSON can hold half of a surrogate pair, which no tokenizer takes.
-    return GAP.join(filter(None, shares)).encode(errors="replace").decode()
+    return GAP.join(filter(None, shares))
 
 
 def _mapped(path: Path) -> mmap.mmap:

@@ -24,6 +24,14 @@ def _filled(record: Row) -> dict[str, Any]:
     return {key: value for key, value in record.items() if value is not None}
 
 
+def parse_row(line: str, place: str) -> dict[str, Any]:
+    try:
+        row = json.loads(line)
+    except json.JSONDecodeError as error:
+        raise InputError(f"{place} is not JSON: {error.msg}, at column {error.colno}") from None
+    return row if isinstance(row, dict) else {"text": row}
+
+
 class Rows:
     def __init__(self, column: str | None, tokenizer: Any) -> None:
         self._column, self._tokenizer = column, tokenizer
@@ -63,7 +71,8 @@ class Rows:
             elif isinstance(cell, dict | bytes):
                 raise InputError(f"the column `{column}` holds neither text nor messages; {_NAME_ONE}")
             if cell not in (None, []) and (text := str(cell)).strip():
-                return text.replace("\r\n", "\n").replace("\r", "\n")
+                # JSON can hold half of a surrogate pair, which no tokenizer takes.
+                return text.replace("\r\n", "\n").replace("\r", "\n").encode(errors="replace").decode()
         return ""
 
     def _conversation(self, messages: list[Any], tools: Any, column: str) -> str:

@@ -12,7 +12,7 @@ from typing import Any, TextIO
 
 from rankfold.data import Source, format_of
 from rankfold.errors import InputError
-from rankfold.models.rows import GAP, Rows
+from rankfold.models.rows import GAP, Rows, parse_row
 
 _BATCH_ROWS = 64
 _HEAD_CHARACTERS = 1 << 16
@@ -31,7 +31,7 @@ def _datasets() -> Any:
     try:
         import datasets
     except ImportError:
-        raise InputError("only .txt can be read without `datasets`; run `pip install datasets`") from None
+        raise InputError("this format needs `datasets`; run `pip install datasets`") from None
     # Otherwise it reports each load to a server, even of a local file.
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
     return datasets
@@ -86,6 +86,14 @@ class _Sheet(Table):
         return (dict(zip(self.header, row.values(), strict=True)) for row in islice(self.stream, 1, None))
 
 
+class _Lines(Table):
+    """JSON Lines at a path. `datasets` fixes all columns early, and fails on a row whose metadata differs."""
+
+    def _rows(self) -> Iterator[dict[str, Any]]:
+        with open_text(self.stream) as file:
+            yield from (parse_row(line, f"line {n}") for n, line in enumerate(file, 1) if line.strip())
+
+
 def _header(head: str, rows: Rows) -> tuple[int, str, list[str]]:
     """The header's row, separator and cells: the first row to name a text column, else the first of all."""
     candidates = [
@@ -106,6 +114,11 @@ def _header(head: str, rows: Rows) -> tuple[int, str, list[str]]:
     )
     if len(named := rows.named(cells)) > len(set(named)):
         raise InputError(f"two columns are named `{named[0]}`; rename one")
+    if len(cells) == 1 and not named:
+        for other in _SEPARATORS:
+            widths = {len(row) for n, used, row in candidates if n > number and used == other and row}
+            if len(widths) == 1 and widths != {1}:
+                raise InputError(f"`{cells[0][:40]}` looks like a title above the header; set `column`")
     # In a single column, a comma is part of the text.
     return number, separator if len(cells) > 1 else "\x1f", cells
 
@@ -133,7 +146,10 @@ def open_table(path: Path, rows: Rows) -> Table | None:
         return _Sheet(
             _stream("csv", **where, **layout, features=strings, skipinitialspace=True), rows, header
         )
-    if head.lstrip().startswith("[") and path.stat().st_size > _MAX_ARRAY_BYTES:
+    first, _, others = head.strip().partition("\n")
+    if first.startswith("{") and (first.rstrip().endswith("}") or not others):
+        return _Lines(path, rows)
+    if first.startswith("[") and path.stat().st_size > _MAX_ARRAY_BYTES:
         raise InputError(
             "a JSON array can only be loaded whole, and this one is too large; save it as .jsonl"
         )
