@@ -17,11 +17,11 @@ def load(job, monkeypatch):
         """Sequence n repeats token 100 + n."""
         return (100 + torch.tensor(others[-1], dtype=torch.int32))[:, None].expand(-1, plan.length)
 
-    monkeypatch.setattr(windows_module, "_own_samples", own_samples)
+    monkeypatch.setattr(windows_module, "own_samples", own_samples)
 
     def windows(data, evaluation=None, samples=8):
         fields = job(calibration={"data": data, "samples": samples, "length": 48}, evaluation=evaluation)
-        return load_windows(Plan(load_job(fields)), None, "model")
+        return load_windows(Plan(load_job(fields)), None, None, "model")
 
     return windows
 

@@ -9,16 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rankfold.coordinator.engine import Engine
+from rankfold.coordinator.own_samples import own_samples
 from rankfold.coordinator.plan import Plan, window_length
 from rankfold.data import SELF, Share
 from rankfold.errors import InputError
-from rankfold.models.sampling import sample_windows
 from rankfold.models.structure import Structure
 from rankfold.models.text import Text
-from rankfold.storage.hashing import artifact_key
-from rankfold.storage.store import Artifact, Store
-from rankfold.units import show_bytes
-from rankfold.workers.host import describe_host
+from rankfold.storage.store import Store
 
 HELD_OUT = "held-out"
 _HELD_OUT_WINDOWS = 32
@@ -37,32 +35,6 @@ def check_vocabulary(windows: Tensor, structure: Structure) -> Tensor:
             f"model: its tokenizer gives id {int(windows.max())}, beyond its {structure.vocabulary} words"
         )
     return windows
-
-
-def _own_samples(plan: Plan, text: Text, store: Store, model: str, sequences: range) -> Tensor:
-    job, tokenizer = plan.job, text.tokenizer
-    start = next((id for id in (tokenizer.bos_token_id, tokenizer.eos_token_id) if id is not None), None)
-    if start is None:
-        raise InputError(
-            "calibration.data: `self` needs a tokenizer with a BOS or EOS token; give a text file"
-        )
-
-    def sample() -> Artifact:
-        host = describe_host(torch.device("cuda" if torch.cuda.is_available() else "cpu"), None)
-        needed = 2 * plan.model_bytes * (1 if host.device_memory else 4 // plan.dtype.itemsize)
-        if needed > (room := min(job.cluster.memory or host.memory, host.device_memory or host.memory)):
-            raise InputError(
-                f"calibration.data: `self` loads the whole model, which needs {show_bytes(needed)} of the "
-                f"{show_bytes(room)} there are; give a text file"
-            )
-        folder = str(plan.checkpoint.source.folder)
-        windows = sample_windows(
-            folder, job.trust_remote_code, start, sequences, plan.length, job.calibration.seed
-        )
-        return Artifact({"tokens": windows})
-
-    settings = [start, sequences.start, sequences.stop, plan.length, job.calibration.seed]
-    return store.cached(artifact_key("tokens", model=model, settings=settings), sample).tensors["tokens"]
 
 
 def _apportion(total: int, sources: list[Share]) -> list[int]:
@@ -116,7 +88,7 @@ def _draw(plan: Plan, text: Text, own: Callable[[range], Tensor], spare: int) ->
     return _mixed(taken, seed), _mixed(others, seed)
 
 
-def load_windows(plan: Plan, store: Store, model: str) -> Windows:
+def load_windows(plan: Plan, engine: Engine, store: Store, model: str) -> Windows:
     job, calibration = plan.job, plan.job.calibration
     text = Text(plan.checkpoint.source.folder, job.trust_remote_code)
     evaluation, spare, length = {}, 0, plan.length
@@ -131,7 +103,9 @@ def load_windows(plan: Plan, store: Store, model: str) -> Windows:
             0 if evaluation else -(-wanted * (length - len(text.prefix)) // (plan.length - len(text.prefix)))
         )
 
-    drawn, held_out = _draw(plan, text, partial(_own_samples, plan, text, store, model), spare)
+    drawn, held_out = _draw(
+        plan, text, partial(own_samples, plan, engine, store, model, text.tokenizer), spare
+    )
     if spare:
         tokens = held_out[:, len(text.prefix) :].flatten()
         evaluation[HELD_OUT] = text.cut(tokens, length, single_bos=length != plan.length)[:wanted]
