@@ -23,3 +23,8 @@ class WorkerLostError(RankfoldError):
 
 class DeviceMemoryError(RankfoldError):
     """A worker's GPU ran out of memory."""
+
+
+class StoreInUseError(InputError):
+    def __init__(self, location: str, holder: str) -> None:
+        super().__init__(f"store: {location} is in use by {holder}; wait for that run, or stop it")

@@ -1,8 +1,10 @@
 """The job: what to compress, how far, on which data and where. docs/jobs.md is the reference."""
 
+import re
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
+    BeforeValidator,
     ByteSize,
     Field,
     ValidationInfo,
@@ -50,6 +52,7 @@ class Job(Section):
     output: Text
     keep: float | list[float] | None = None
     size: Bytes | None = None
+    kv_keep: Annotated[float, BeforeValidator(_share)] | None = None
     method: Method = "auto"
     targets: Texts | None = None
     exclude: Texts = []
@@ -71,6 +74,14 @@ class Job(Section):
         if not shares or len(set(shares)) < len(shares):
             raise ValueError("a list needs at least one value, and none twice")
         return shares
+
+    @field_validator("output", "store")
+    @classmethod
+    def _known_place(cls, location: str | None) -> str | None:
+        if location and "://" in location and not re.fullmatch(r"s3://[\w.-]+/.+", location):
+            # The value is not repeated, as it may hold a password.
+            raise ValueError("must be a folder or s3://bucket/prefix; credentials go in the environment")
+        return location
 
     @field_validator("options")
     @classmethod

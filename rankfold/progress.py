@@ -4,22 +4,24 @@ import logging
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 from rich import progress as bars
 from rich.console import Console
 
-from rankfold.units import show_seconds
+from rankfold.status import Position
 
 log = logging.getLogger("rankfold")
 console = Console(stderr=True)
 
-_LINE_SECONDS = 10
+_LINE_SECONDS = 5
 
 
 class Progress:
     def __init__(self) -> None:
         self.seconds: defaultdict[str, float] = defaultdict(float)
+        self.position: Position | None = None
+        self.workers = 1
 
     @contextmanager
     def timed(self, stage: str) -> Iterator[None]:
@@ -32,32 +34,25 @@ class Progress:
     @contextmanager
     def bar(self, label: str, total: int) -> Iterator[Callable[[str], None]]:
         """Yields a function to call with the name of each finished unit."""
-        columns = (
+        display = bars.Progress(
             bars.TextColumn("{task.description:<20}", markup=False),
             bars.BarColumn(),
             bars.MofNCompleteColumn(),
             bars.TimeRemainingColumn(elapsed_when_finished=True),
+            console=console,
+            speed_estimate_period=3600,
         )
-        started = spoken = time.monotonic()
-        done = 0
-        display = bars.Progress(
-            *columns, console=console, disable=not console.is_terminal, speed_estimate_period=3600
-        )
-        task = display.add_task(label, total=total)
+        task, started, spoken, done = display.add_task(label, total=total), time.monotonic(), 0.0, 0
 
-        def advance(unit: str) -> None:
+        def advance(unit: str | None) -> None:
             nonlocal done, spoken
-            done, now = done + 1, time.monotonic()
-            display.advance(task)
-            if not console.is_terminal and (now - spoken > _LINE_SECONDS or done == total):
-                left = show_seconds((now - started) / done * (total - done))
-                log.info("%s: finished %s (%d of %d, %s left)", label, unit, done, total, left)
+            done, now = done + (unit is not None), time.monotonic()
+            display.update(task, completed=done)
+            self.position = Position.after(label, unit, done, total, self.workers, now - started)
+            if not console.is_terminal and (now - spoken > _LINE_SECONDS or done in (0, total)):
+                log.info("%s", self.position)
                 spoken = now
 
-        if console.is_terminal:
-            display.start()
-        try:
+        with display if console.is_terminal else nullcontext():
+            advance(None)
             yield advance
-        finally:
-            if console.is_terminal:
-                display.stop()

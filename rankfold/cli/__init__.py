@@ -5,7 +5,7 @@ Commands import what they need when they run, so that `--help` and a bad job fil
 
 import typer
 
-from rankfold.cli import inference, jobs
+from rankfold.cli import export, inference, jobs, service
 
 app = typer.Typer(
     help="Shrinks large language models, one layer at a time.",
@@ -14,5 +14,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-app.command()(jobs.run)
+for command in (jobs.run, jobs.plan, jobs.clean):
+    app.command()(command)
+for control in (service.submit, service.status, service.logs, service.cancel, service.resume):
+    app.command()(control)
 app.command("eval")(inference.evaluate)
+app.command()(export.export)

@@ -1,5 +1,7 @@
 """Commands that take a job."""
 
+import typer
+
 from rankfold.cli.common import AsJson, JobFile, Overrides, reported, show
 
 
@@ -15,3 +17,28 @@ def run(job_file: JobFile, overrides: Overrides = None, as_json: AsJson = False)
 
         reports = pipeline.run(job)
         show(as_json, [report.model_dump() for report in reports], *map(summarise, reports))
+
+
+def plan(job_file: JobFile, overrides: Overrides = None, as_json: AsJson = False) -> None:
+    """Forecast a job's sizes, memory, disk and time, without reading the weights."""
+    with reported():
+        from rankfold.jobfile import load_job
+
+        job = load_job(job_file, overrides or ())
+
+        from rankfold.coordinator.preflight import forecast
+        from rankfold.summary import summarise_plan
+
+        result = forecast(job)
+        show(as_json, result.model_dump(), summarise_plan(result))
+
+
+def clean(job_file: JobFile, overrides: Overrides = None) -> None:
+    """Free a job's store. Its output stays."""
+    with reported():
+        from rankfold.jobfile import load_job
+        from rankfold.storage.home import StoreHome
+        from rankfold.units import show_bytes
+
+        home = StoreHome(load_job(job_file, overrides or ()).store_location)
+        typer.echo(f"Freed {show_bytes(home.clean())} in {home.folder.location}")

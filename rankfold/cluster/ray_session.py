@@ -2,6 +2,7 @@
 
 import logging
 import os
+import secrets
 import signal
 import site
 import tempfile
@@ -14,6 +15,7 @@ from unittest.mock import patch
 import psutil
 import ray
 from huggingface_hub.constants import HF_HOME
+from ray._raylet import AuthenticationTokenLoader
 
 from rankfold.errors import InputError
 
@@ -27,6 +29,8 @@ def _start_private(home: str, workers: int, gpus: int, object_bytes: int) -> Non
     environment = {
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        "RAY_worker_niceness": "0",  # by default any other busy process starves the workers
         "HOME": home,
         "HF_HOME": HF_HOME,
         "PYTHONUSERBASE": site.getuserbase(),
@@ -64,6 +68,9 @@ def ray_session(address: str | None, workers: int, gpus: int, object_bytes: int)
         return
     with ExitStack() as stack:
         home = stack.enter_context(tempfile.TemporaryDirectory())
+        # Ray remembers a token for the life of the process, and a private cluster has its own.
+        AuthenticationTokenLoader.instance().reset_cache()
+        stack.callback(AuthenticationTokenLoader.instance().reset_cache)
         stack.callback(ray.shutdown)
         with _own_signal_handler():
             if address is None:

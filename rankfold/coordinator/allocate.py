@@ -1,13 +1,19 @@
 """Allocate: every matrix's rank under the one budget, from the spectra alone."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
+
 from rankfold.coordinator.context import Context
-from rankfold.coordinator.plan import Budget
+from rankfold.coordinator.plan import Budget, Plan
 from rankfold.methods import allocation
+from rankfold.methods.allocation import Ladder, Offer
 from rankfold.models.checkpoint import Tensors
 from rankfold.storage.store import Artifact
 from rankfold.workers.task import Share
+
+MakeOffer = Callable[[str, Ladder], Offer]
 
 
 @dataclass(frozen=True)
@@ -26,33 +32,47 @@ def _spectra(context: Context, suffix: str) -> Tensors:
     return found
 
 
-def _offers(context: Context) -> list[allocation.Offer]:
-    ladders, rule = context.plan.ladders(), context.plan.recipe.allocation
+def _offer_maker(context: Context) -> MakeOffer:
+    rule = context.plan.recipe.allocation
     if rule == "uniform":
-        return [allocation.uniform_offer(ladder) for ladder in ladders.values()]
+        return lambda name, ladder: allocation.uniform_offer(ladder)
     offer, suffix = (
         (allocation.kl_offer, ".sigma") if rule == "kl" else (allocation.first_order_offer, ".scores")
     )
     spectra = _spectra(context, suffix)
-    return [offer(ladder, spectra[name]) for name, ladder in ladders.items()]
+    return lambda name, ladder: offer(ladder, spectra[name])
+
+
+def _cache_ceilings(plan: Plan, make_offer: MakeOffer) -> dict[str, int]:
+    """The highest rung of each K and V: the same allocation, with cache width in place of bytes."""
+    if not plan.job.kv_keep:
+        return {}
+    ladders, offers = plan.ladders(), []
+    for name in plan.cached:
+        ranks = ladders[name].ranks
+        widths = torch.cat([torch.tensor([plan.matrices[name].m]), ranks[1:]])
+        offers.append(make_offer(name, Ladder(ranks, widths)))
+    room = int(plan.job.kv_keep * sum(plan.matrices[name].m for name in plan.cached))
+    return dict(zip(plan.cached, allocation.allocate(offers, room), strict=True))
+
+
+def _compute(context: Context, budget: Budget) -> Artifact:
+    plan, make_offer = context.plan, _offer_maker(context)
+    ceilings = _cache_ceilings(plan, make_offer)
+    offers = [
+        make_offer(name, ladder).below(ceilings.get(name, 0)) for name, ladder in plan.ladders().items()
+    ]
+    shares, cost = {}, 0.0
+    rungs = allocation.allocate(offers, plan.truncation_bytes(budget))
+    for (name, member), offer, rung in zip(plan.matrices.items(), offers, rungs, strict=True):
+        rank = int(offer.ladder.ranks[rung])
+        shares[name] = [rank if rank < min(member.m, member.n) else None, int(offer.ladder.sizes[rung])]
+        cost += float(offer.costs[rung])
+    in_kl = plan.recipe.allocation == "kl" and plan.recipe.output_metric != "none"
+    return Artifact(facts={"shares": shares, "predicted_kl": cost if in_kl else None})
 
 
 def allocate(context: Context, budget: Budget) -> Allocation:
-    plan = context.plan
-
-    def compute() -> Artifact:
-        offers = _offers(context)
-        chosen = list(zip(offers, allocation.allocate(offers, plan.truncation_bytes(budget)), strict=True))
-        shares = [
-            [int(offer.ladder.ranks[rung]) if rung else None, int(offer.ladder.sizes[rung])]
-            for offer, rung in chosen
-        ]
-        in_kl = plan.recipe.allocation == "kl" and plan.recipe.output_metric != "none"
-        predicted = sum(float(offer.costs[rung]) for offer, rung in chosen) if in_kl else None
-        return Artifact(
-            facts={"shares": dict(zip(plan.matrices, shares, strict=True)), "predicted_kl": predicted}
-        )
-
     with context.engine.progress.timed("allocate"):
-        facts = context.store.cached(context.keys.allocation(budget), compute).facts
+        facts = context.store.cached(context.keys.allocation(budget), lambda: _compute(context, budget)).facts
     return Allocation({name: Share(*share) for name, share in facts["shares"].items()}, facts["predicted_kl"])

@@ -3,22 +3,12 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-import torch
-
 from rankfold.coordinator.engine import Engine
 from rankfold.coordinator.keys import Keys
 from rankfold.coordinator.plan import Plan
-from rankfold.coordinator.resources import Workload
 from rankfold.coordinator.windows import Windows
 from rankfold.storage.store import Store
 from rankfold.workers.task import LayerTask, Share
-
-
-def job_workload(plan: Plan, dtype: torch.dtype) -> Workload:
-    gradients = plan.job.refine or plan.job.precision == "remap"
-    return Workload(
-        plan.checkpoint, plan.structure, plan.length, dtype.itemsize, plan.recipe, plan.targets, gradients
-    )
 
 
 @dataclass(frozen=True)
@@ -52,4 +42,4 @@ class Context:
     def begin(self) -> int:
         """Starts a pass over the calibration windows; see `Engine.begin`."""
         dtype = self.engine.compute_dtype(self.plan.dtype, gradients=True)
-        return self.engine.begin(job_workload(self.plan, dtype), dtype, self.windows.calibration)
+        return self.engine.begin(self.plan.workload(dtype), dtype, self.windows.calibration)

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from rankfold.cluster.pool import Handle, Pool
 from rankfold.cluster.start import start_pool
-from rankfold.coordinator.resources import Workload, choose_limits, choose_stride
-from rankfold.errors import DamagedArtifactError, DeviceMemoryError, WorkerLostError
+from rankfold.coordinator.resources import Seat, Workload, choose_limits, choose_stride, compute_dtype
+from rankfold.errors import DamagedArtifactError, DeviceMemoryError, InputError, WorkerLostError
 from rankfold.job import Cluster
 from rankfold.models.checkpoint import Checkpoint
 from rankfold.progress import Progress
@@ -47,30 +47,39 @@ class Engine:
     def pool(self) -> Pool:
         """Started on first use, so a finished job starts no workers."""
         location = self.store.folder.location if self.store else None
-        return start_pool(
-            self.cluster, partial(Worker, store=location, scratch=self.cluster.scratch), self._object_bytes
-        )
+        make_worker = partial(Worker, store=location, scratch=self.cluster.scratch)
+        return start_pool(self.cluster, make_worker, self._object_bytes)
 
     @cached_property
     def hosts(self) -> list[Host]:
-        return self.pool.fetch(self.pool.call_all(Worker.host))
+        pool = self.pool
+        if self.store and set(pool.fetch(pool.call_all(Worker.store_holder))) != {self.store.holder()}:
+            raise InputError(
+                f"store: not every worker sees {self.store.folder.location}; use a folder that all nodes "
+                "share under that path, or s3:// with credentials on every node"
+            )
+        return pool.fetch(pool.call_all(Worker.host))
+
+    def seats(self, sequences: int) -> list[Seat]:
+        """Where each worker runs, and its shard of `sequences`."""
+        pool, hosts = self.pool, self.hosts
+        bounds = pairwise(sequences * rank // pool.size for rank in range(pool.size + 1))
+        return [
+            Seat(host, pool.nodes.count(node), self.cluster.memory, range(*shard))
+            for host, node, shard in zip(hosts, pool.nodes, bounds, strict=True)
+        ]
 
     def compute_dtype(self, stored: torch.dtype, gradients: bool) -> torch.dtype:
-        """Float16 would lose small gradients, and a CPU is no faster in half precision unless it is recent."""
-        if self.pool.device == "cpu":
-            return torch.float32
-        return torch.bfloat16 if gradients and stored == torch.float16 else stored
+        return compute_dtype(self.pool.device, stored, gradients)
 
     def begin(self, workload: Workload, dtype: torch.dtype, tokens: Tensor) -> int:
         """Shards `tokens` and embeds them. Returns how many layers apart their inputs can be kept."""
         pool, strides = self.pool, []
-        bounds = [len(tokens) * rank // pool.size for rank in range(pool.size + 1)]
         blueprint, shared = workload.checkpoint.blueprint, pool.share(tokens)
-        for rank, (start, stop) in enumerate(pairwise(bounds)):
-            host, neighbours = self.hosts[rank], pool.nodes.count(pool.nodes[rank])
-            limits = choose_limits(workload, host, self.cluster.memory, neighbours, self._halvings)
-            strides.append(choose_stride(workload, stop - start, limits, host.scratch / neighbours))
-            pool.send(rank, Worker.begin, blueprint, dtype, shared, range(start, stop), limits)
+        for rank, seat in enumerate(self.seats(len(tokens))):
+            limits = choose_limits(workload, seat.host, seat.cap, seat.neighbours, self._halvings)
+            strides.append(choose_stride(workload, seat, limits))
+            pool.send(rank, Worker.begin, blueprint, dtype, shared, seat.shard, limits)
         pool.send_all(sweep.embed, pool.share(workload.checkpoint.stem()))
         return max(strides)
 
@@ -93,33 +102,39 @@ class Engine:
     @contextmanager
     def stage(self, name: str, units: int, label: str | None = None) -> Iterator[Callable[[str], None]]:
         """When it ends, everything that the workers published is in the store."""
+        self.progress.workers = len(self.hosts)
         with self.progress.timed(name), self.progress.bar(label or name, units) as advance:
             yield advance
             self.pool.send_all(Worker.reset)
             self.pool.settle()
 
     def persist(self, work: Callable[[], Result]) -> Result:
-        """Calls `work` again after a failure that can be mended. It skips what is stored, as on any resume."""
-        retries, stored = 0, None
+        """Calls `work` again after a failure that can be mended; it skips what is stored."""
+        retries, stored, failure = 0, None, None
         while True:
             try:
+                if failure:
+                    self._mend(failure)
                 return work()
             except (WorkerLostError, DeviceMemoryError, DamagedArtifactError) as error:
                 stored, before = set(self.store.keys()) if self.store else None, stored
                 retries = retries + 1 if stored == before else 1
                 if retries > _RETRIES_WITHOUT_PROGRESS:
                     raise
-                self._mend(error)
+                # Its traceback would keep the failed step's tensors alive.
+                failure = type(error)(*error.args)
 
     def _mend(self, error: Exception) -> None:
+        if isinstance(error, DeviceMemoryError):
+            self._halvings += 1
+        remedy = (
+            "halving the micro-batch" if isinstance(error, DeviceMemoryError) else "going on from the store"
+        )
+        log.warning("%s; %s", error, remedy)
         if "pool" in self.__dict__:
             self.pool.recover()
             self.__dict__.pop("hosts", None)
-            self.pool.send_all(Worker.reset)
-        if isinstance(error, DeviceMemoryError):
-            self._halvings += 1
-            log.warning("%s; halving the micro-batch", error)
-        elif isinstance(error, DamagedArtifactError) and self.store:
-            log.warning("%s; computing %d damaged artifacts again", error, len(self.store.discard_damaged()))
-        else:
-            log.warning("%s; going on from what is stored", error)
+            # What the others were writing must be published before anything is judged missing.
+            self.pool.fetch(self.pool.call_all(Worker.reset))
+        if isinstance(error, DamagedArtifactError) and self.store:
+            log.warning("%d damaged artifacts will be computed again", len(self.store.discard_damaged()))

@@ -1,6 +1,5 @@
 """Export: the source's untouched tensors and the fitted ones, one shard at a time."""
 
-import shutil
 from functools import partial
 from typing import Any
 
@@ -11,7 +10,7 @@ from rankfold.coordinator.plan import Budget
 from rankfold.models.checkpoint import Weights
 from rankfold.models.runtime.rankfold_forms import Spec
 from rankfold.models.structure import Projection
-from rankfold.models.writing import ShardWriter, describing_files, outer_shards, to_json
+from rankfold.models.writing import ShardWriter, describing_files, to_json
 from rankfold.report import Matrix, Report, Sizes
 from rankfold.storage.hashing import artifact_key, file_digest
 from rankfold.storage.output import Output
@@ -19,9 +18,7 @@ from rankfold.workers.encoding import Fitted
 
 
 def export_key(context: Context, budget: Budget) -> str:
-    checkpoint = context.plan.checkpoint
-    companions = checkpoint.source.companions(with_code=bool(checkpoint.blueprint.code))
-    digests = {name: file_digest(path) for name, path in companions.items()}
+    digests = {name: file_digest(path) for name, path in context.plan.checkpoint.companions().items()}
     return artifact_key("export", layers=list(context.keys.final(budget).values()), companions=digests)
 
 
@@ -52,18 +49,16 @@ def _pruned_entries(member: Projection, spec: Spec) -> int:
 
 def export(context: Context, budget: Budget, allocation: Allocation) -> None:
     plan, checkpoint, progress = context.plan, context.plan.checkpoint, context.engine.progress
-    keys, outer, value_bytes = context.keys.final(budget), outer_shards(checkpoint), plan.dtype.itemsize
+    keys, value_bytes = context.keys.final(budget), plan.dtype.itemsize
     forms: dict[str, Spec] = {}
     matrices: dict[str, Matrix] = {}
-    staging = Output(budget.output).staging(export_key(context, budget))
+    staging = Output(budget.output).staging(export_key(context, budget), plan.job.cluster.scratch)
     with progress.timed("export"), progress.bar("export", checkpoint.depth) as advance, staging as folder:
-        shards = ShardWriter(folder, len(outer) + checkpoint.depth)
-        for names in outer:
-            shards.write(checkpoint.read(names))
+        shards = ShardWriter(folder, checkpoint)
         for index, source in checkpoint.layers(range(checkpoint.depth)):
             fitted = Fitted.of(context.store.read(keys[index])) if index in keys else Fitted()
             weights, prefix = source | fitted.weights, checkpoint.prefix(index)
-            shards.write({prefix + name: tensor for name, tensor in weights.tensors.items()})
+            shards.write_layer(index, weights.tensors)
             forms |= {prefix + name: spec for name, spec in weights.forms.items()}
             for member in (member for group in plan.targets[index] for member in group.members):
                 notes = fitted.notes.get(member.name, {})
@@ -88,9 +83,5 @@ def export(context: Context, budget: Budget, allocation: Allocation) -> None:
             guards_fired=sum(matrix.guard_retries > 0 for matrix in matrices.values()),
             matrices=matrices,
         )
-        for name, path in checkpoint.source.companions(with_code=bool(checkpoint.blueprint.code)).items():
-            (folder / name).parent.mkdir(exist_ok=True)
-            shutil.copyfile(path, folder / name)
-        files = shards.index() | describing_files(checkpoint.blueprint, forms)
-        for name, content in (files | {"report.json": to_json(report.model_dump())}).items():
-            (folder / name).write_bytes(content)
+        files = describing_files(checkpoint.blueprint, forms)
+        shards.finish(files | {"report.json": to_json(report.model_dump())})

@@ -6,6 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
+import torch
+
+from rankfold.coordinator.resources import Workload
 from rankfold.coordinator.targets import select_targets
 from rankfold.errors import InputError
 from rankfold.job import Job
@@ -36,9 +39,10 @@ def window_length(field: str, asked: int | None, structure: Structure) -> int:
 
 
 class Plan:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, fetch: bool = True) -> None:
+        """Without `fetch`, weights that are not here yet are taken to be as the config says."""
         self.job, self.recipe = job, job.recipe
-        self.checkpoint = Checkpoint(job.model, job.trust_remote_code)
+        self.checkpoint = Checkpoint(job.model, job.trust_remote_code, fetch)
         if self.checkpoint.blueprint.forms:
             raise InputError(f"model: {job.model} is compressed already; start from the original model")
         self.structure = find_structure(self.checkpoint.blueprint)
@@ -59,6 +63,7 @@ class Plan:
         self.model_bytes = sum(self.checkpoint.sizes.values())
         self.budgets = list(self._budgets())
         self._check_reachable()
+        self.cached = self._cached_matrices() if job.kv_keep else []
 
     @cached_property
     def matrices(self) -> dict[str, Projection]:
@@ -74,7 +79,7 @@ class Plan:
     def other_bytes(self) -> int:
         """All of the output folder but the targets, rounded up."""
         blueprint = self.checkpoint.blueprint
-        companions = self.checkpoint.source.companions(with_code=bool(blueprint.code)).values()
+        companions = self.checkpoint.companions().values()
         files = sum(path.stat().st_size for path in companions) + sum(
             map(len, describing_files(blueprint, {"": {}}).values())
         )
@@ -97,19 +102,32 @@ class Plan:
             assert job.keep is not None
             yield Budget(job.output, job.keep, int(job.keep * self.target_bytes))
 
-    def ladders(self, encoding: Encoding | None = None) -> dict[str, Ladder]:
+    def ladders(self) -> dict[str, Ladder]:
         floor = 0 if self.recipe.allocation == "uniform" else self.recipe.rank_floor
         by_shape = {
             (m, n): Ladder.of(
                 m,
                 n,
-                encoding or self.encoding,
+                self.encoding,
                 floor,
                 matmul_multiple(m, n) if self.recipe.round_ranks else 1,
             )
             for m, n in {(member.m, member.n) for member in self.matrices.values()}
         }
         return {name: by_shape[member.m, member.n] for name, member in self.matrices.items()}
+
+    def workload(self, dtype: torch.dtype) -> Workload:
+        remap, refine = self.job.precision == "remap", self.job.refine
+        return Workload(
+            self.checkpoint,
+            self.structure,
+            self.length,
+            dtype.itemsize,
+            self.recipe,
+            self.targets,
+            remap,
+            refine,
+        )
 
     def is_tucker(self, group: Group) -> bool:
         return self.recipe.qkv == "tucker" and group.heads is not None
@@ -122,9 +140,11 @@ class Plan:
         )
 
     def truncation_bytes(self, budget: Budget) -> int:
-        """What the allocator may spend. Remapping truncates less, and leaves the rest to int8."""
-        if self.job.precision != "remap":
-            return budget.size
+        """What the allocator may spend."""
+        return self.remap_bytes(budget) if self.job.precision == "remap" else budget.size
+
+    def remap_bytes(self, budget: Budget) -> int:
+        """Remapping truncates less, and leaves the rest to int8."""
         wanted = int((self.recipe.remap_keep or (1 + budget.keep) / 2) * self.target_bytes)
         return max(budget.size, min(wanted, (budget.size - self._remap_overhead) * self.dtype.itemsize))
 
@@ -147,13 +167,33 @@ class Plan:
         # Whole ranks can leave each member one short of its share.
         return (least + sum(member.m + member.n for member in group.members) * value_bytes) / dense
 
+    def _cached_matrices(self) -> list[str]:
+        """The K and V projections, whose ranks are the width of a latent cache."""
+        names = []
+        for index, layout in enumerate(self.structure.layouts):
+            for group in (group for group in layout.groups if group.heads):
+                if len(group.members) != 3 or self.is_tucker(group):
+                    raise InputError(
+                        "kv_keep: it needs K and V as matrices of their own, not fused or in one tensor"
+                    )
+                names += [self.checkpoint.prefix(index) + member.name for member in group.members[1:]]
+        if not names or not set(names) <= set(self.matrices):
+            raise InputError("kv_keep: every layer's K and V projections must be among the targets")
+        ladders = self.ladders()
+        least = sum(int(ladders[name].ranks[-1]) for name in names) / sum(
+            self.matrices[name].m for name in names
+        )
+        if self.job.kv_keep and self.job.kv_keep < least:
+            raise InputError(f"kv_keep: the smallest cache within reach is {math.ceil(1e3 * least) / 1e3:g}")
+        return names
+
     def _check_reachable(self) -> None:
         smallest = self.smallest()
         if self.job.size is not None and self.budgets[0].size < smallest:
             least = self.other_bytes + smallest
             raise InputError(
-                f"size: {show_bytes(self.job.size)} is below the smallest checkpoint within reach, {show_bytes(least)} "
-                f"({least} bytes); raise it, target more, or choose a lower `precision`"
+                f"size: {show_bytes(self.job.size)} is below the smallest checkpoint within reach, "
+                f"{show_bytes(least)} ({least} bytes); raise it, target more, or choose a lower `precision`"
             )
         for budget in self.budgets:
             if budget.size < smallest:

@@ -6,6 +6,8 @@ Memory is set by the widest layer, never by depth: activations are a cache that 
 import math
 from dataclasses import dataclass
 
+import torch
+
 from rankfold.methods.products import packed_size
 from rankfold.models.checkpoint import Checkpoint
 from rankfold.models.structure import Group, Structure
@@ -21,6 +23,8 @@ LIBRARIES = 450e6
 SLACK = 130e6
 # Of a machine's or a GPU's memory, the share that we plan with.
 USABLE = 0.8
+# What an allocator that reuses blocks holds beyond the live ones, as a share of them.
+_HOLES = 0.4
 _MICRO_BATCH_TOKENS = {"cpu": 2048, "cuda": 16_384}
 _LOGIT_ROWS = {"cpu": 256, "cuda": 2048}
 
@@ -38,6 +42,27 @@ def statistics_bytes(group: Group, recipe: Recipe) -> int:
     return 4 * values
 
 
+def compute_dtype(device: str, stored: torch.dtype, gradients: bool) -> torch.dtype:
+    """Float16 would lose small gradients, and only recent CPUs are faster in half precision."""
+    if device == "cpu":
+        return torch.float32
+    return torch.bfloat16 if gradients and stored == torch.float16 else stored
+
+
+@dataclass(frozen=True)
+class Seat:
+    """One worker's place."""
+
+    host: Host
+    neighbours: int  # workers on that machine, itself included
+    cap: int | None
+    shard: range
+
+    @property
+    def scratch(self) -> float:
+        return USABLE * self.host.scratch / self.neighbours
+
+
 @dataclass(frozen=True)
 class Workload:
     """What a pass asks of a worker. Without a recipe it is scoring alone."""
@@ -48,11 +73,21 @@ class Workload:
     value_bytes: int  # of the dtype that layers compute in
     recipe: Recipe | None = None
     targets: tuple[tuple[Group, ...], ...] = ()
-    extra_backward: bool = False  # remapping and refinement take gradients of the weights
+    remap: bool = False
+    refine: bool = False
+
+    @property
+    def extra_backward(self) -> bool:
+        """Whether gradients of the weights are taken."""
+        return self.remap or self.refine
+
+    @property
+    def sweeps_back(self) -> bool:
+        return self.recipe is not None and (self.recipe.needs_backward or self.remap)
 
     @property
     def backward(self) -> bool:
-        return self.recipe is not None and (self.recipe.needs_backward or self.extra_backward)
+        return self.sweeps_back or self.refine
 
     @property
     def streams(self) -> int:
@@ -155,19 +190,52 @@ def choose_limits(
     return Limits(tokens, rows, max(0, int(device_cache)), max(0, int(0.8 * host_cache)), cap is not None)
 
 
-def held_states(depth: int, stride: int, streams: int) -> int:
-    """How many hidden states a backward sweep holds when it keeps every `stride`-th layer's input."""
-    return math.ceil(depth / stride) + stride + streams
+def held_states(workload: Workload, stride: int) -> int:
+    """The most hidden states that a pass holds, if every `stride`-th layer's input is kept."""
+    depth, recipe = len(workload.structure.layouts), workload.recipe
+    sweep = math.ceil(depth / stride) + stride - 1 + workload.streams if workload.sweeps_back else 1
+    # Teacher and student, and the outputs of their blocks.
+    branches = max(len(layout.branches) for layout in workload.structure.layouts)
+    return max(sweep, 1 + 2 * branches if recipe and recipe.sequential else 1)
 
 
-def choose_stride(workload: Workload, sequences: int, limits: Limits, scratch: float) -> int:
+def choose_stride(workload: Workload, seat: Seat, limits: Limits) -> int:
     """A GPU recomputes a layer faster than a disk returns it, and a CPU slower."""
-    depth = len(workload.structure.layouts)
-    room = limits.device_cache + limits.host_cache + (0 if workload.value_bytes == 2 else USABLE * scratch)
-    leanest = max(1, math.isqrt(depth))
-    fitting = (
-        k
-        for k in range(1, leanest)
-        if held_states(depth, k, workload.streams) * workload.boundary(sequences) <= room
+    disk = 0 if seat.host.device_memory else seat.scratch
+    room = limits.device_cache + limits.host_cache + disk
+    leanest, state = max(1, math.isqrt(len(workload.structure.layouts))), workload.boundary(len(seat.shard))
+    return next((k for k in range(1, leanest) if held_states(workload, k) * state <= room), leanest)
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """One worker's peak bytes. The least are what it needs with every activation on disk."""
+
+    device: int
+    host: int
+    scratch: int
+    least_device: int
+    least_host: int
+
+
+def footprint(workload: Workload, seat: Seat) -> Footprint:
+    limits = choose_limits(workload, seat.host, seat.cap, seat.neighbours)
+    activations = held_states(workload, choose_stride(workload, seat, limits)) * workload.boundary(
+        len(seat.shard)
     )
-    return next(fitting, leanest)
+    on_device = min(activations, limits.device_cache)
+    on_host = min(activations - on_device, limits.host_cache)
+    tokens = min(limits.micro_batch_tokens, len(seat.shard) * workload.length)
+    working = workload.working(tokens, min(limits.logit_rows, workload.length))
+    gpu = bool(seat.host.device_memory)
+    least_host = int(
+        max(LIBRARIES, seat.host.resident) + SLACK + workload.reading() + (0 if gpu else working)
+    )
+    holes = 0 if limits.capped or gpu else _HOLES * (working + on_host)
+    return Footprint(
+        device=(working + on_device) * gpu,
+        host=int(least_host + on_host + holes),
+        scratch=activations - on_device - on_host,
+        least_device=working * gpu,
+        least_host=least_host,
+    )

@@ -16,7 +16,7 @@ from rankfold.methods.sizes import Encoding
 
 @dataclass(frozen=True)
 class Ladder:
-    """Rung 0 is the dense matrix; the others are the allowed ranks that are smaller than it, falling."""
+    """The dense matrix, at full rank, and then the allowed ranks that take fewer bytes, falling."""
 
     ranks: Tensor
     sizes: Tensor
@@ -39,6 +39,10 @@ class Offer:
     ladder: Ladder
     costs: Tensor  # the harm of standing on each rung
     priorities: Tensor  # of each step down, never falling; the lowest goes first
+
+    def below(self, rung: int) -> "Offer":
+        ladder = Ladder(self.ladder.ranks[rung:], self.ladder.sizes[rung:])
+        return Offer(ladder, self.costs[rung:], self.priorities[rung:])
 
 
 def matmul_multiple(m: int, n: int) -> int:

@@ -60,12 +60,13 @@ def _open(path: Path) -> Any:
 
 
 class Checkpoint:
-    def __init__(self, name: str, trust_remote_code: bool = False) -> None:
+    def __init__(self, name: str, trust_remote_code: bool = False, fetch: bool = True) -> None:
+        """Without `fetch`, absent weights are described from the config, and cannot be read."""
         self.source = Source(name)
         self.blueprint = Blueprint.read(self.source.folder, trust_remote_code)
         if self.blueprint.config.get("quantization_config"):
             raise InputError(f"model: {name} is quantised already; start from its float weights")
-        self.files = self.source.weight_files()
+        self.files = self.source.weight_files() if fetch or self.source.has_weights() else []
         self._file_of: dict[str, Path] = {}
         headers = {}
         for path in self.files:
@@ -76,6 +77,7 @@ class Checkpoint:
 
         model = self.blueprint.skeleton()
         install_forms(model, self.blueprint.forms)
+        headers = headers if self.files else self._expected_headers(model)
         self.layer_path = layer_path(model)
         self.depth = len(model.get_submodule(self.layer_path))
         self._names = Names(model, list(headers))
@@ -99,6 +101,16 @@ class Checkpoint:
         self._embedding = next(
             name for name, module in model.named_modules() if module is model.get_input_embeddings()
         )
+
+    def _expected_headers(self, model: Any) -> dict[str, Header]:
+        config = self.blueprint.config
+        stated = getattr(torch, config.get("dtype") or config.get("torch_dtype") or "float32")
+        codes = {dtype: code for code, dtype in _DTYPES.items()}
+        return {
+            name: Header(codes[stated if tensor.is_floating_point() else tensor.dtype], tuple(tensor.shape))
+            for name, tensor in model.state_dict().items()
+            if name not in model.all_tied_weights_keys
+        }
 
     def _same(self, first: str, second: str) -> bool:
         return torch.equal(*self._read_stored([first, second]).values())
@@ -137,6 +149,9 @@ class Checkpoint:
         for name in names:
             tensors |= self._names.assemble(name, self._read_stored(self._names.parts[name]))
         return tensors
+
+    def companions(self) -> dict[str, Path]:
+        return self.source.companions(with_code=bool(self.blueprint.code))
 
     def prefix(self, layer: int) -> str:
         return f"{self.layer_path}.{layer}."

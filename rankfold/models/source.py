@@ -45,9 +45,7 @@ class Source:
             )
         except (OSError, HFValidationError) as error:
             reason = str(error).splitlines()[0]
-            raise InputError(
-                f"model: `{self.name}` is neither a folder nor a model on the hub: {reason}"
-            ) from None
+            raise InputError(f"model: `{self.name}` is no folder, nor on the hub: {reason}") from None
 
     def companions(self, with_code: bool) -> dict[str, Path]:
         """Tokenizer, processor, generation and licence files, by their names in the folder."""
@@ -56,17 +54,24 @@ class Source:
         named = {path.relative_to(self.folder).as_posix(): path for path in sorted(paths) if path.is_file()}
         return {name: path for name, path in named.items() if any(fnmatch(name, glob) for glob in patterns)}
 
+    def _weight_names(self) -> list[str]:
+        if (self.folder / "model.safetensors").exists() or not (self.folder / INDEX).exists():
+            return ["model.safetensors"]
+        return sorted(set(json.loads((self.folder / INDEX).read_bytes())["weight_map"].values()))
+
+    def has_weights(self) -> bool:
+        return all((self.folder / name).exists() for name in self._weight_names())
+
     def weight_files(self) -> list[Path]:
         """Downloads them where needed."""
-        names = ["model.safetensors"]
-        if (self.folder / INDEX).exists() and not (self.folder / names[0]).exists():
-            names = sorted(set(json.loads((self.folder / INDEX).read_bytes())["weight_map"].values()))
-        self.folder = self._download(names)
+        names = self._weight_names()
+        if not self.has_weights():
+            self.folder = self._download(names)
         missing = [name for name in names if not (self.folder / name).exists()]
         if missing == ["model.safetensors"]:
             raise InputError(
-                f"model: {self.name} has no safetensors weights, and loading pickled ones can run code. If you "
-                f"trust them, convert them: AutoModelForCausalLM.from_pretrained({self.name!r})"
+                f"model: {self.name} has no safetensors weights, and loading pickled ones can run code. "
+                f"If you trust them, convert them: AutoModelForCausalLM.from_pretrained({self.name!r})"
                 ".save_pretrained(FOLDER), then copy the tokenizer's files there"
             )
         if missing:

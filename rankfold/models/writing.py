@@ -1,9 +1,11 @@
 """The files of a checkpoint that is being written."""
 
 import json
+import shutil
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 from transformers import PreTrainedModel
 
@@ -18,7 +20,7 @@ def to_json(value: Any) -> bytes:
     return (json.dumps(value, indent=2, ensure_ascii=False) + "\n").encode()
 
 
-def outer_shards(checkpoint: Checkpoint) -> list[list[str]]:
+def _outer_shards(checkpoint: Checkpoint) -> list[list[str]]:
     """The tensors outside the layers, in shards no larger than the largest layer or tensor."""
     limit = max(*checkpoint.layer_bytes, *checkpoint.sizes.values())
     shards: list[list[str]] = []
@@ -33,23 +35,39 @@ def outer_shards(checkpoint: Checkpoint) -> list[list[str]]:
 
 
 class ShardWriter:
-    def __init__(self, folder: Path, count: int) -> None:
-        self._folder, self._count = folder, count
-        self._written = 0
+    """Writes a checkpoint that differs from `source` in its layers alone, each in a shard of its own."""
+
+    def __init__(self, folder: Path, source: Checkpoint) -> None:
+        self._folder, self._source = folder, source
+        outer = _outer_shards(source)
+        self._written, self._count = 0, len(outer) + source.depth
         self._file_of: dict[str, str] = {}
         self.total_size = 0
+        for names in outer:
+            self._write(source.read(names))
 
-    def write(self, tensors: Tensors) -> Path:
+    def _write(self, tensors: Tensors) -> None:
         self._written += 1
         path = self._folder / f"model-{self._written:05d}-of-{self._count:05d}.safetensors"
-        save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, path, {"format": "pt"})
+        try:
+            save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, path, {"format": "pt"})
+        except SafetensorError as error:  # such as a full disk
+            raise OSError(f"cannot write {path}: {error}") from None
         path.chmod(self._folder.stat().st_mode & 0o666)  # save_file ignores the umask
         self._file_of |= dict.fromkeys(tensors, path.name)
         self.total_size += sum(tensor.nbytes for tensor in tensors.values())
-        return path
 
-    def index(self) -> dict[str, bytes]:
-        return {INDEX: to_json({"metadata": {"total_size": self.total_size}, "weight_map": self._file_of})}
+    def write_layer(self, index: int, tensors: Tensors) -> None:
+        self._write({self._source.prefix(index) + name: tensor for name, tensor in tensors.items()})
+
+    def finish(self, files: dict[str, bytes]) -> None:
+        """Adds the index, the source's tokenizer and other files, and `files`."""
+        for name, path in self._source.companions().items():
+            (self._folder / name).parent.mkdir(exist_ok=True)
+            shutil.copyfile(path, self._folder / name)
+        index = {"metadata": {"total_size": self.total_size}, "weight_map": self._file_of}
+        for name, content in (files | {INDEX: to_json(index)}).items():
+            (self._folder / name).write_bytes(content)
 
 
 def _reference(model: PreTrainedModel) -> str:

@@ -1,58 +1,93 @@
-"""A folder whose files appear whole or not at all, and survive a crash once they have appeared."""
+"""A place for files, on a disk or on S3. A file appears whole or not at all, and then survives a crash."""
 
-import os
-import shutil
-import uuid
+import logging
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from errno import EAGAIN, EBUSY, ECONNRESET, EIO, ESTALE, ETIMEDOUT
 from pathlib import Path
+from typing import Any, TypeVar
+
+log = logging.getLogger(__name__)
+Result = TypeVar("Result")
 
 TEMPORARY = ".rankfold-"
+RETRY_SECONDS = (0.2, 1, 4, 15)
+_TRANSIENT = {EAGAIN, EBUSY, ECONNRESET, EIO, ESTALE, ETIMEDOUT}
 
 
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+def retrying(action: Callable[[], Result]) -> Result:
+    """Repeats an action that is safe to repeat, a few times, while its failure may pass."""
+    for pause in RETRY_SECONDS:
+        try:
+            return action()
+        except OSError as error:
+            if error.errno not in _TRANSIENT:
+                raise
+            log.warning("%s; trying again in %g s", error, pause)
+            time.sleep(pause)
+    return action()
 
 
-class Folder:
-    def __init__(self, location: str) -> None:
-        self.path = Path(location).expanduser().resolve()
-        self.location = str(self.path)
+class Folder(ABC):
+    location: str
 
-    def names(self, subfolder: str = "") -> list[str]:
-        path = self.path / subfolder
-        return sorted(entry.name for entry in path.iterdir()) if path.exists() else []
+    @abstractmethod
+    def names(self, subfolder: str = "") -> list[str]: ...
 
-    def exists(self, name: str) -> bool:
-        return (self.path / name).exists()
+    @abstractmethod
+    def exists(self, name: str) -> bool: ...
 
-    def is_folder(self, name: str) -> bool:
-        return (self.path / name).is_dir()
+    @abstractmethod
+    def is_folder(self, name: str) -> bool: ...
 
-    def read(self, name: str) -> bytes:
-        return (self.path / name).read_bytes()
+    @abstractmethod
+    def read(self, name: str) -> bytes: ...
 
-    def write(self, name: str, content: bytes) -> None:
-        draft = (self.path / name).with_name(TEMPORARY + uuid.uuid4().hex)
-        draft.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_bytes(content)
-        self.move_in(draft, name)
+    @abstractmethod
+    def write(self, name: str, content: bytes) -> None: ...
 
+    @abstractmethod
     def move_in(self, file: Path, name: str) -> None:
-        (self.path / name).parent.mkdir(parents=True, exist_ok=True)
-        _sync(file)
-        file.replace(self.path / name)
-        _sync((self.path / name).parent)
+        """Takes over a file that was written in `workspace`."""
 
-    def sync(self, subfolder: str) -> None:
-        for path in [*(self.path / subfolder).rglob("*"), self.path / subfolder]:
-            _sync(path)
-
+    @abstractmethod
     def remove(self, name: str) -> None:
-        path = self.path / name
-        if path.is_dir() and not path.is_symlink():
-            shutil.rmtree(path)
-        else:
-            path.unlink(missing_ok=True)
+        """Removes a file or a whole subfolder, if it is there."""
+
+    def remove_if_empty(self) -> None:  # noqa: B027
+        """S3 has no empty folders."""
+
+    @abstractmethod
+    def size(self) -> int: ...
+
+    @abstractmethod
+    def zarr_store(self, subfolder: str) -> AbstractContextManager[Any]:
+        """Something that Zarr opens. What is written to it is durable when the context ends."""
+
+    @abstractmethod
+    def workspace(self, scratch: str | None) -> AbstractContextManager[Path]:
+        """An empty local folder, removed afterwards."""
+
+    @abstractmethod
+    def on_disk(self, scratch: str | None) -> AbstractContextManager[Path]:
+        """This folder's files, at a local path."""
+
+    @abstractmethod
+    def exclusive(self, holder: str) -> AbstractContextManager[None]:
+        """Keeps out every other holder. One that dies does not keep its hold."""
+
+
+def is_remote(location: str) -> bool:
+    return location.startswith("s3://")
+
+
+def open_folder(location: str) -> Folder:
+    if is_remote(location):
+        from rankfold.storage.s3 import S3Folder
+
+        return S3Folder(location)
+    from rankfold.storage.disk import DiskFolder
+
+    return DiskFolder(location)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import xxhash
 
-FORMAT_VERSION = 1
+from rankfold.storage.home import FORMAT_VERSION
 
 
 def artifact_key(kind: str, **inputs: Any) -> str:

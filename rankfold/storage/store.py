@@ -15,11 +15,11 @@ import xxhash
 import zarr
 from torch import Tensor
 
-from rankfold.errors import DamagedArtifactError, InputError
-from rankfold.storage.folder import TEMPORARY, Folder
-from rankfold.storage.hashing import FORMAT_VERSION, tensor_digest
+from rankfold.errors import DamagedArtifactError
+from rankfold.storage.folder import retrying
+from rankfold.storage.hashing import tensor_digest
+from rankfold.storage.home import StoreHome
 
-LABEL = "rankfold-store.json"
 _CHUNK_BYTES = 16 << 20
 
 
@@ -33,51 +33,37 @@ def _seal(marker: dict[str, Any]) -> str:
     return xxhash.xxh3_64_hexdigest(json.dumps(marker).encode())
 
 
-class Store:
-    def __init__(self, location: str) -> None:
-        self.folder = Folder(location)
-
-    def check(self) -> None:
-        """Refuses a folder that is neither empty nor a store of this format."""
-        try:
-            names = [name for name in self.folder.names() if not name.startswith(TEMPORARY)]
-        except OSError as error:
-            raise InputError(f"store: cannot use {self.folder.location}: {error.strerror}") from None
-        if names and LABEL not in names:
-            raise InputError(f"store: {self.folder.location} holds other files; name a new or empty folder")
-        if names and (version := json.loads(self.folder.read(LABEL))["format_version"]) != FORMAT_VERSION:
-            raise InputError(f"store: {self.folder.location} has format {version}; upgrade rankfold")
-
-    def create(self) -> None:
-        self.check()
-        try:
-            self.folder.write(LABEL, json.dumps({"format_version": FORMAT_VERSION}).encode())
-        except OSError as error:
-            raise InputError(f"store: cannot write to {self.folder.location}: {error.strerror}") from None
-
+class Store(StoreHome):
     def has(self, key: str) -> bool:
         return self.folder.exists(f"artifacts/{key}.json")
 
+    def _write_group(self, key: str, tensors: dict[str, Tensor]) -> dict[str, Any]:
+        name = f"{key}.{uuid.uuid4().hex[:12]}.zarr"
+        if not tensors:
+            return {"group": None, "arrays": {}}
+        with self.folder.zarr_store(f"artifacts/{name}") as place:
+            group = zarr.create_group(place)
+            return {
+                "group": name,
+                "arrays": {k: _write_array(group, k, t.cpu().contiguous()) for k, t in tensors.items()},
+            }
+
     def write(self, key: str, artifact: Artifact) -> None:
-        attempt = f"{key}.{uuid.uuid4().hex[:12]}.zarr"
-        arrays = {}
-        if artifact.tensors:
-            group = zarr.create_group(f"{self.folder.location}/artifacts/{attempt}")
-            for name, tensor in artifact.tensors.items():
-                arrays[name] = _write_array(group, name, tensor.cpu().contiguous())
-            self.folder.sync(f"artifacts/{attempt}")
-        marker = {"group": attempt, "arrays": arrays, "facts": artifact.facts}
+        marker = retrying(lambda: self._write_group(key, artifact.tensors)) | {"facts": artifact.facts}
         self.folder.write(f"artifacts/{key}.json", json.dumps(marker | {"seal": _seal(marker)}).encode())
+
+    def _read_group(self, name: str, arrays: dict[str, dict[str, str]]) -> dict[str, Tensor]:
+        with self.folder.zarr_store(f"artifacts/{name}") as place:
+            return {array: _read_array(place, array, **entry) for array, entry in arrays.items()}
 
     def read(self, key: str, wanted: Callable[[str], bool] = lambda name: True) -> Artifact:
         try:
             marker = json.loads(self.folder.read(f"artifacts/{key}.json"))
             if marker.pop("seal") != _seal(marker):
                 raise ValueError("its marker was changed")
-            root = f"{self.folder.location}/artifacts/{marker['group']}"
-            arrays = marker["arrays"].items()
-            tensors = {name: _read_array(root, name, **entry) for name, entry in arrays if wanted(name)}
-        except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
+            arrays = {name: entry for name, entry in marker["arrays"].items() if wanted(name)}
+            tensors = retrying(lambda: self._read_group(marker["group"], arrays)) if arrays else {}
+        except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise DamagedArtifactError(f"the stored artifact {key} is damaged: {error}") from None
         return Artifact(tensors, marker["facts"])
 
@@ -117,8 +103,8 @@ def _write_array(group: zarr.Group, name: str, tensor: Tensor) -> dict[str, str]
     return {"dtype": str(tensor.dtype).removeprefix("torch."), "digest": tensor_digest(tensor)}
 
 
-def _read_array(root: str, name: str, dtype: str, digest: str) -> Tensor:
-    tensor = torch.from_numpy(zarr.open_array(f"{root}/{name}", mode="r", zarr_format=3)[...])
+def _read_array(place: Any, name: str, dtype: str, digest: str) -> Tensor:
+    tensor = torch.from_numpy(zarr.open_array(place, path=name, mode="r", zarr_format=3)[...])
     if dtype == "bfloat16":
         tensor = tensor.view(torch.bfloat16)
     # Zarr reads a missing chunk as zeros, so only the digest tells.

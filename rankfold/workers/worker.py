@@ -69,6 +69,12 @@ class Worker:
     def host(self) -> Host:
         return describe_host(self.device, self.scratch)
 
+    def store_holder(self) -> str | None:
+        try:
+            return self.store.holder()
+        except OSError:
+            return None
+
     def begin(
         self, blueprint: Blueprint, dtype: torch.dtype, tokens: Tensor, shard: range, limits: Limits
     ) -> None:

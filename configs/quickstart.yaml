@@ -1,0 +1,10 @@
+# A small chat model, calibrated on text that it writes itself. Runs on two CPU cores.
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+output: out/quickstart
+keep: 0.8
+calibration:
+  data: self
+  samples: 24
+  length: 256
+evaluation:
+  samples: 4

@@ -1,0 +1,35 @@
+"""The command that writes a compressed checkpoint in another tool's layout."""
+
+from typing import Annotated
+
+import typer
+
+from rankfold.cli.common import Model, Trust, reported
+from rankfold.errors import InputError
+from rankfold.units import show_bytes
+
+
+def export(
+    model: Model,
+    out: Annotated[str, typer.Argument(help="A new or empty folder.", show_default=False)],
+    dense: Annotated[
+        bool, typer.Option("--dense", help="A stock checkpoint, as large as the source.")
+    ] = False,
+    compressed_tensors: Annotated[
+        bool,
+        typer.Option(
+            "--compressed-tensors", help="Untruncated int4, for transformers and vLLM. The default."
+        ),
+    ] = False,
+    trust_remote_code: Trust = False,
+) -> None:
+    """Write a checkpoint that tools load without rankfold's modelling files."""
+    with reported():
+        if dense and compressed_tensors:
+            raise InputError("give --dense or --compressed-tensors, not both")
+
+        from rankfold.coordinator.convert import convert
+        from rankfold.models.stock import CompressedTensorsLayout, DenseLayout
+
+        size = convert(model, out, DenseLayout if dense else CompressedTensorsLayout, trust_remote_code)
+        typer.echo(f"Wrote {out} ({show_bytes(size)})")

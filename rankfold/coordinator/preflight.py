@@ -1,0 +1,225 @@
+"""Forecasts a job, and refuses one that could not finish or would overwrite something."""
+
+import shutil
+import tempfile
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from rankfold.cluster.start import choose_workers
+from rankfold.coordinator import cost
+from rankfold.coordinator.engine import Engine
+from rankfold.coordinator.plan import Budget, Plan
+from rankfold.coordinator.resources import LIBRARIES, Seat, compute_dtype, footprint, host_allowance
+from rankfold.errors import InputError
+from rankfold.forecast import Forecast, PlannedOutput
+from rankfold.job import Job
+from rankfold.jobfile import JobLike, load_job
+from rankfold.methods.sizes import Encoding
+from rankfold.storage.folder import is_remote, open_folder
+from rankfold.storage.home import StoreHome
+from rankfold.storage.output import Output
+from rankfold.units import show_bytes
+from rankfold.workers.host import Host, describe_host
+
+_ASSUMED_GPU = Host(memory=128 << 30, resident=int(LIBRARIES), scratch=1 << 40, device_memory=80 << 30)
+
+
+def check_places(plan: Plan) -> None:
+    job = plan.job
+    places = {
+        "model": str(plan.checkpoint.source.folder),
+        "output": open_folder(job.output).location,
+        "store": open_folder(job.store_location).location,
+    }
+    for inner, outer in ((a, b) for a in ("output", "store", "model") for b in places if a != b):
+        if Path(places[inner]).is_relative_to(places[outer]):
+            raise InputError(
+                f"{inner}: {places[inner]} is, or lies inside, the {outer} folder; keep them apart"
+            )
+    for location in {job.output, *(budget.output for budget in plan.budgets)}:
+        Output(location).check()
+    StoreHome(job.store_location).check()
+
+
+def seat_problems(plan: Plan, seat: Seat) -> list[str]:
+    """What a worker would lack in this place. A cap that no machine could meet is raised at once."""
+    host = seat.host
+    needs = footprint(
+        plan.workload(compute_dtype("cuda" if host.device_memory else "cpu", plan.dtype, True)), seat
+    )
+    if seat.cap and seat.cap < needs.least_host:
+        raise InputError(
+            f"cluster.memory: a worker needs {show_bytes(needs.least_host)} for this job, and the cap is "
+            f"{show_bytes(seat.cap)}; raise it, or lower `calibration.length`"
+        )
+    memory = min(host_allowance(host, seat.cap, seat.neighbours), host.memory / seat.neighbours)
+    amounts = [
+        ("host memory", needs.least_host, memory, "use fewer workers on a machine, or a larger one"),
+        (
+            "device memory",
+            needs.least_device,
+            host.device_memory,
+            "use a larger GPU, or `cluster.device: cpu`",
+        ),
+        (
+            "scratch disk",
+            needs.scratch,
+            host.scratch / seat.neighbours,
+            "point `cluster.scratch` at a larger disk",
+        ),
+    ]
+    return [
+        f"{what}: each worker needs {show_bytes(needed)} and has {show_bytes(there)}; {remedy}"
+        for what, needed, there, remedy in amounts
+        if needed > there
+    ]
+
+
+def _existing(location: str) -> Path:
+    path = Path(location).expanduser().absolute()
+    return next(folder for folder in (path, *path.parents) if folder.exists())
+
+
+def disk_problems(plan: Plan, budgets: list[Budget]) -> list[str]:
+    """For the `budgets` that are still to be written."""
+    job = plan.job
+    stored = 0 if is_remote(job.store_location) else open_folder(job.store_location).size()
+    folders = [plan.other_bytes + cost.stored_targets(plan, budget) for budget in budgets]
+    needs = {
+        "store": (job.store_location, max(0, cost.store_bytes(plan) - stored)),
+        "output": (job.output, sum(folders)),
+    }
+    if is_remote(job.output):
+        needs["output"] = job.cluster.scratch or tempfile.gettempdir(), max(folders)
+    by_disk: dict[int, dict[str, tuple[Path, int]]] = {}
+    for field, (location, size) in needs.items():
+        if not is_remote(location):
+            by_disk.setdefault(_existing(location).stat().st_dev, {})[field] = _existing(location), size
+    problems = []
+    for fields in by_disk.values():
+        folder, needed = next(iter(fields.values()))[0], sum(size for _, size in fields.values())
+        if needed > (free := shutil.disk_usage(folder).free):
+            problems.append(
+                f"{' and '.join(fields)}: {show_bytes(needed)} of disk are needed under {folder}, and "
+                f"{show_bytes(free)} are free; make room, or choose another place"
+            )
+    return problems
+
+
+def _rank_share(plan: Plan, encoding: Encoding, keep: float) -> float | None:
+    """With the same share of bytes for every matrix; the mean is weighted by size."""
+    kept = 0.0
+    for (m, n), count in Counter((member.m, member.n) for member in plan.matrices.values()).items():
+        room = keep * m * n * encoding.value_bytes
+        rank = int((encoding.factored(m, n, torch.arange(1, min(m, n))) <= room).sum())
+        if not rank and encoding.dense(m, n) > room:
+            return None
+        kept += count * m * n * (1 if encoding.dense(m, n) <= room else rank / min(m, n))
+    return round(kept * encoding.value_bytes / plan.target_bytes, 3)
+
+
+def _planned(plan: Plan, budget: Budget) -> PlannedOutput:
+    targets, plain = cost.stored_targets(plan, budget), Encoding(plan.dtype.itemsize)
+    pivot = plan.job.model_copy(update={"precision": "source"}).recipe.form == "pivot"
+    tensors = plan.model_bytes - plan.target_bytes + targets
+    sparse = plan.recipe.qkv == "tucker" and plan.recipe.core != "dense"
+    return PlannedOutput(
+        output=budget.output,
+        keep=budget.keep,
+        targets=targets,
+        tensors=tensors,
+        resident=None if sparse else tensors,
+        folder=plan.other_bytes + targets,
+        rank_by_precision={
+            "source": _rank_share(plan, replace(plain, pivot=pivot), budget.keep),
+            "remap": _rank_share(plan, plain, plan.remap_bytes(budget) / plan.target_bytes),
+            "int8": _rank_share(plan, replace(plain, rounding="int8"), budget.keep),
+            "int4": _rank_share(plan, replace(plain, rounding="int4"), budget.keep),
+        },
+    )
+
+
+def expected_seat(plan: Plan) -> tuple[Seat, int, bool]:
+    """The busiest worker's place, the number of workers, and whether that place is on this machine."""
+    cluster, gpus = plan.job.cluster, torch.cuda.device_count()
+    cuda = cluster.device == "cuda" or (cluster.device == "auto" and bool(gpus or cluster.address))
+    workers = cluster.workers or (max(gpus, 1) if cuda else 1)
+    shard = range(-(-plan.job.calibration.samples // workers))
+    if cluster.address is None and (not cuda or workers <= gpus):
+        host = describe_host(torch.device("cuda" if cuda else "cpu"), cluster.scratch)
+        return Seat(replace(host, resident=int(LIBRARIES)), workers, cluster.memory, shard), workers, True
+    return (
+        Seat(_ASSUMED_GPU if cuda else replace(_ASSUMED_GPU, device_memory=0), 1, cluster.memory, shard),
+        workers,
+        False,
+    )
+
+
+def _refuse(problems: list[str]) -> None:
+    if problems:
+        raise InputError("\n".join(dict.fromkeys(problems)))
+
+
+def checked_plan(job: Job) -> Plan:
+    """Fetches the weights only for a job that has passed every check that can be made without them."""
+    plan = Plan(job, fetch=False)
+    check_places(plan)
+    if pending := [budget for budget in plan.budgets if not Output(budget.output).is_finished()]:
+        if job.cluster.address is None:
+            choose_workers(job.cluster, torch.cuda.device_count())
+            _refuse(seat_problems(plan, expected_seat(plan)[0]))
+        _refuse(disk_problems(plan, pending))
+    return plan if plan.checkpoint.files else Plan(job)
+
+
+def check_workers(plan: Plan, engine: Engine) -> None:
+    """The same checks again, on the machines where the workers have started."""
+    _refuse(
+        [
+            problem
+            for seat in engine.seats(plan.job.calibration.samples)
+            for problem in seat_problems(plan, seat)
+        ]
+    )
+
+
+def forecast(job: JobLike) -> Forecast:
+    """Sizes, memory, disk and time of a job, without reading or fetching the weights."""
+    plan = Plan(load_job(job), fetch=False)
+    seat, workers, here = expected_seat(plan)
+    device = "cuda" if seat.host.device_memory else "cpu"
+    needs, problems = (
+        footprint(plan.workload(compute_dtype(device, plan.dtype, True)), seat),
+        seat_problems(plan, seat),
+    )
+    if here:
+        check_places(plan)
+        problems += disk_problems(plan, plan.budgets)
+    speed = cost.H100 if device == "cuda" else cost.cpu_speed()
+    if device == "cpu" and here:  # the workers share this machine's cores
+        speed = replace(speed, flops=speed.flops / workers, eigh_seconds=speed.eigh_seconds * workers)
+    return Forecast(
+        model=plan.job.model,
+        layers=plan.checkpoint.depth,
+        matrices=len(plan.matrices),
+        model_bytes=plan.model_bytes,
+        target_bytes=plan.target_bytes,
+        outputs=[_planned(plan, budget) for budget in plan.budgets],
+        device=device,
+        workers=workers,
+        assumed=None
+        if here
+        else f"128 GiB of host memory{' and an 80 GiB H100' * (device == 'cuda')} for each worker",
+        device_memory=needs.device,
+        least_device_memory=needs.least_device,
+        host_memory=needs.host,
+        least_host_memory=needs.least_host,
+        scratch=needs.scratch,
+        store=cost.store_bytes(plan),
+        network=cost.network_bytes(plan, workers),
+        seconds=cost.stage_seconds(plan, workers, speed),
+        problems=problems,
+    )

@@ -1,0 +1,35 @@
+"""What `rankfold plan` says about a job. Sizes are in bytes."""
+
+from pydantic import BaseModel
+
+
+class PlannedOutput(BaseModel):
+    output: str
+    keep: float
+    targets: int
+    tensors: int
+    resident: int | None  # None where it depends on the data, as for a sparse core
+    folder: int  # an upper bound, with the tokenizer and every other file
+    # The share of full rank that each precision leaves at these bytes; None where it cannot reach them.
+    rank_by_precision: dict[str, float | None]
+
+
+class Forecast(BaseModel):
+    model: str
+    layers: int
+    matrices: int
+    model_bytes: int
+    target_bytes: int
+    outputs: list[PlannedOutput]
+    device: str
+    workers: int
+    assumed: str | None  # the hardware, where it is not this machine's
+    device_memory: int  # this and the next four are for one worker
+    least_device_memory: int
+    host_memory: int
+    least_host_memory: int
+    scratch: int
+    store: int
+    network: int
+    seconds: dict[str, float]
+    problems: list[str]  # why this machine cannot run the job

@@ -1,0 +1,111 @@
+"""A folder on a local or shared disk. Files are published by a rename, and the system holds the lock."""
+
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from rankfold.errors import StoreInUseError
+from rankfold.storage.folder import TEMPORARY, Folder, retrying
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+class DiskFolder(Folder):
+    def __init__(self, location: str) -> None:
+        self.path = Path(location).expanduser().resolve()
+        self.location = str(self.path)
+
+    def names(self, subfolder: str = "") -> list[str]:
+        path = self.path / subfolder
+        return (
+            retrying(lambda: sorted(entry.name for entry in path.iterdir())) if self.exists(subfolder) else []
+        )
+
+    def exists(self, name: str) -> bool:
+        return retrying((self.path / name).exists)
+
+    def is_folder(self, name: str) -> bool:
+        return (self.path / name).is_dir()
+
+    def read(self, name: str) -> bytes:
+        return retrying((self.path / name).read_bytes)
+
+    def write(self, name: str, content: bytes) -> None:
+        draft = (self.path / name).with_name(TEMPORARY + uuid.uuid4().hex)
+
+        def attempt() -> None:
+            draft.parent.mkdir(parents=True, exist_ok=True)
+            draft.write_bytes(content)
+            self.move_in(draft, name)
+
+        retrying(attempt)
+
+    def move_in(self, file: Path, name: str) -> None:
+        (self.path / name).parent.mkdir(parents=True, exist_ok=True)
+        _sync(file)
+        file.replace(self.path / name)
+        _sync((self.path / name).parent)
+
+    def remove(self, name: str) -> None:
+        path = self.path / name
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path)
+        else:
+            path.unlink(missing_ok=True)
+
+    def remove_if_empty(self) -> None:
+        with suppress(OSError):
+            self.path.rmdir()
+
+    def size(self) -> int:
+        return sum(path.stat().st_size for path in self.path.rglob("*") if path.is_file())
+
+    @contextmanager
+    def zarr_store(self, subfolder: str) -> Iterator[Path]:
+        path = self.path / subfolder
+        fresh = not path.exists()
+        yield path
+        for written in [*path.rglob("*"), path] if fresh and path.exists() else ():
+            _sync(written)
+
+    @contextmanager
+    def workspace(self, scratch: str | None) -> Iterator[Path]:
+        # Inside the folder, so that a file is moved in by a rename. A killed run leaves one behind.
+        for name in self.names():
+            if name.startswith(TEMPORARY):
+                self.remove(name)
+        path = self.path / f"{TEMPORARY}staging"
+        path.mkdir(parents=True)
+        try:
+            yield path
+        finally:
+            self.remove(path.name)
+
+    @contextmanager
+    def on_disk(self, scratch: str | None) -> Iterator[Path]:
+        yield self.path
+
+    @contextmanager
+    def exclusive(self, holder: str) -> Iterator[None]:
+        lock = FileLock(self.path / "lock", blocking=False)
+        try:
+            lock.acquire()
+        except Timeout:
+            other = self.read("holder").decode() if self.exists("holder") else "another run"
+            raise StoreInUseError(self.location, other) from None
+        try:
+            self.write("holder", holder.encode())
+            yield
+        finally:
+            lock.release()

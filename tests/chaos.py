@@ -1,0 +1,125 @@
+"""Kills the coordinator or a worker at seeded random moments, and checks that nothing is lost.
+
+    python tests/chaos.py --kills 50 --seed 0
+
+Jobs of each kind of pass run on two Ray workers. Each must end with the same bytes as an unbroken run, and no
+artifact that was published may be written again.
+"""
+
+import argparse
+import itertools
+import os
+import random
+import signal
+import tempfile
+import time
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+
+from processes import Command, is_alive, markers, wait_for
+from tiny import save_model, shard_bytes, write_corpus, write_job
+
+from rankfold.status import Position
+
+KINDS = {
+    "sequential": {"method": "auto"},
+    "sweeps": {"method": "io-svd"},
+    "remap": {"method": "io-svd", "precision": "remap"},
+}
+
+
+class Chaos:
+    def __init__(self, folder, seed, layers):
+        self.folder, self.random = Path(folder), random.Random(seed)
+        self.job = {
+            "model": str(save_model(self.folder / "model", num_hidden_layers=layers)),
+            "keep": 0.6,
+            "calibration": {"data": str(write_corpus(self.folder / "text.txt")), "samples": 7, "length": 48},
+            "evaluation": {"samples": 3},
+            "cluster": {"workers": 2, "device": "cpu"},
+        }
+        self.unbroken = {}
+        self.kills = []
+
+    def start(self, kind, name):
+        fields = self.job | KINDS[kind] | {"output": str(self.folder / name)}
+        return Command(self.folder / f"{name}.log", "run", write_job(self.folder / f"{name}.yaml", fields))
+
+    def reference(self, kind):
+        """The unbroken run's shards, and how many artifacts it publishes."""
+        if kind not in self.unbroken:
+            with self.start(kind, kind) as command:
+                command.finish()
+            self.unbroken[kind] = shard_bytes(self.folder / kind), len(markers(self.folder / f"{kind}.store"))
+        return self.unbroken[kind]
+
+    def trial(self, kind, name, victims):
+        """A moment is a number of published artifacts and a short delay, so that few fall in a start-up."""
+        shards, artifacts = self.reference(kind)
+        store, published = self.folder / f"{name}.store", {}
+
+        def count_published():
+            current = markers(store)
+            assert {key: current.get(key) for key in published} == published, "an artifact was written again"
+            published.update(current)
+            return len(published)
+
+        command, killed = self.start(kind, name), set()
+        try:
+            for victim, moment in zip(
+                victims, sorted(self.random.sample(range(artifacts), len(victims))), strict=True
+            ):
+                delay, rank = self.random.uniform(0, 0.2), self.random.randrange(2)
+                wait_for(
+                    lambda: (
+                        not command.running  # noqa: B023
+                        or (
+                            len(set(command.workers().values()) - killed) == 2 and count_published() >= moment
+                        )
+                    ),
+                    "the next moment",
+                )
+                time.sleep(delay)
+                family, worker = command.family(), command.workers().get(rank)
+                if not any(member.pid == worker and is_alive(member) for member in family):
+                    break  # the job has ended
+                position = Position.last_in(command.log)
+                self.kills.append((kind, victim, position.stage if position else "start"))
+                with suppress(ProcessLookupError):
+                    os.kill(command.process.pid if victim == "coordinator" else worker, signal.SIGKILL)
+                killed.add(worker)
+                if victim == "coordinator":
+                    command.process.wait()
+                    wait_for(lambda: not any(map(is_alive, family)), "its processes to end", 90)  # noqa: B023
+                    command = self.start(kind, name)
+            command.finish()
+        finally:
+            command.__exit__()
+        assert count_published() == artifacts
+        assert shard_bytes(self.folder / name) == shards, f"{name} differs from the unbroken run"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--kills", type=int, default=50)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--per-job", type=int, default=9)
+    args = parser.parse_args()
+    os.environ["OMP_NUM_THREADS"] = "1"
+    with tempfile.TemporaryDirectory() as folder:
+        chaos = Chaos(folder, args.seed, layers=8)
+        for number, kind in enumerate(itertools.cycle(KINDS)):
+            count = min(args.per_job, args.kills - len(chaos.kills))
+            if not count:
+                break
+            chaos.trial(
+                kind, f"trial-{number}", chaos.random.choices(["coordinator", "worker"], [1, 2], k=count)
+            )
+            print(f"{kind}: identical to the unbroken run; {len(chaos.kills)} kills so far", flush=True)
+    for column in zip(*chaos.kills, strict=True):
+        print(dict(Counter(column)))
+
+
+if __name__ == "__main__":
+    main()
