@@ -2,13 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from .rankfold_matrices import FloatMatrix, Matrix, build_matrix
+from .rankfold_matrices import FloatMatrix, Matrix, build_matrix, multiply_by_head
+from .rankfold_sharing import SharedInput
 
 Spec = dict[str, Any]
 _FLOAT = {"type": "float"}
@@ -21,21 +22,9 @@ def projection_shape(module: nn.Module) -> tuple[int, int] | None:
     return (module.out_features, module.in_features) if isinstance(module, nn.Linear) else None
 
 
-class SharedInput:
-    """Computes a function of the input once, for several projections that are called with it in turn."""
-
-    def __init__(self, compute: Callable[[Tensor], Tensor], readers: int) -> None:
-        self.compute, self.readers = compute, readers
-        self.held: tuple[Tensor, Tensor, int] | None = None
-
-    def __call__(self, x: Tensor) -> Tensor:
-        held = self.held
-        _, result, waiting = held if held is not None and held[0] is x else (x, self.compute(x), self.readers)
-        self.held = (x, result, waiting - 1) if waiting > 1 else None
-        return result
-
-
 class Form(nn.Module):
+    """A projection in two steps: its first matrix gives the latent, and the rest expands that."""
+
     def __init__(self, original: nn.Module, spec: Spec) -> None:
         super().__init__()
         shape = projection_shape(original)
@@ -48,16 +37,36 @@ class Form(nn.Module):
         self.weight = nn.Buffer(torch.empty(0, dtype=original.get_parameter("weight").dtype))
         self.bias: nn.Parameter | None
         self.register_parameter("bias", original._parameters["bias"])
+        self.shared: SharedInput | None = None
+        self.place = 0  # of its first matrix among those of `shared`
 
     def _matrix(self, name: str, rows: int, columns: int) -> Matrix:
         return build_matrix(self.spec.get(name, _FLOAT), rows, columns, self.weight.dtype)
 
-    def project(self, x: Tensor) -> Tensor:
+    def first(self) -> Matrix:
         raise NotImplementedError
 
+    def latent(self, x: Tensor) -> Tensor:
+        return self.first()(x) if self.shared is None else self.shared.product(self.place, x)
+
+    def expand(self, latent: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def expand_by_head(self, latents: Tensor) -> Tensor:
+        """[..., heads, rank] to [..., outputs]: each head's outputs come from a latent of its own."""
+        raise NotImplementedError
+
+    def biased(self, y: Tensor) -> Tensor:
+        return y if self.bias is None else y + self.bias.to(y.dtype)
+
     def forward(self, x: Tensor) -> Tensor:
-        y = self.project(x)
-        return y if self.bias is None else y + self.bias
+        return self.biased(self.expand(self.latent(x)))
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        super()._apply(fn, recurse)
+        if self.shared is not None:
+            self.shared.moved()
+        return self
 
 
 class Dense(Form):
@@ -65,8 +74,11 @@ class Dense(Form):
         super().__init__(original, spec)
         self.matrix = self._matrix("matrix", self.out_features, self.in_features)
 
-    def project(self, x: Tensor) -> Tensor:
-        return self.matrix(x)
+    def first(self) -> Matrix:
+        return self.matrix
+
+    def expand(self, latent: Tensor) -> Tensor:
+        return latent.contiguous()
 
 
 class LowRank(Form):
@@ -75,8 +87,14 @@ class LowRank(Form):
         self.right = self._matrix("right", spec["rank"], self.in_features)
         self.left = self._matrix("left", self.out_features, spec["rank"])
 
-    def project(self, x: Tensor) -> Tensor:
-        return self.left(self.right(x))
+    def first(self) -> Matrix:
+        return self.right
+
+    def expand(self, latent: Tensor) -> Tensor:
+        return self.left(latent)
+
+    def expand_by_head(self, latents: Tensor) -> Tensor:
+        return self.left.by_head(latents)
 
 
 class Pivot(Form):
@@ -88,16 +106,28 @@ class Pivot(Form):
         self.left = self._matrix("left", self.out_features - spec["rank"], spec["rank"])
         self.order = nn.Buffer(torch.empty(self.out_features, dtype=torch.int32))
 
-    def project(self, x: Tensor) -> Tensor:
-        latent = self.right(x)
+    def first(self) -> Matrix:
+        return self.right
+
+    def expand(self, latent: Tensor) -> Tensor:
         outputs = torch.cat([latent, self.left(latent)], -1)
         return outputs.gather(-1, self.order.long().expand_as(outputs))
+
+    def expand_by_head(self, latents: Tensor) -> Tensor:
+        *batch, heads, rank = latents.shape
+        order = self.order.long()
+        copied = latents.gather(-1, order.clamp_max(rank - 1).view(heads, -1).expand(*batch, -1, -1)).flatten(
+            -2
+        )
+        if rank == self.out_features:
+            return copied
+        mixed = multiply_by_head(latents, self.left.dense().index_select(0, (order - rank).clamp_min(0)))
+        return torch.where(order < rank, copied, mixed)
 
 
 class Tucker(Form):
     """This projection's heads of a joint Q/K/V tensor. One of the group holds the two shared factors."""
 
-    shared: SharedInput
     holder: tuple["Tucker"]  # in a tuple, so that torch does not save the holder's tensors twice
 
     def __init__(self, original: nn.Module, spec: Spec) -> None:
@@ -109,33 +139,54 @@ class Tucker(Form):
             self.head = FloatMatrix(spec["head_width"], spec["head_rank"], self.weight.dtype)
         self.scales = nn.Buffer(self.weight.new_empty(self.out_features)) if spec["scaled"] else None
 
-    def project(self, x: Tensor) -> Tensor:
-        heads = self.core(self.shared(x)).unflatten(-1, (-1, self.spec["head_rank"]))
-        y = self.holder[0].head(heads).flatten(-2)
+    def first(self) -> Matrix:
+        return self.holder[0].right
+
+    def widen(self, narrow: Tensor) -> Tensor:
+        """The outputs from the core's, which has `head_rank` values for each head."""
+        y = self.holder[0].head(narrow.unflatten(-1, (-1, self.spec["head_rank"]))).flatten(-2)
         return y if self.scales is None else y * self.scales
+
+    def expand(self, latent: Tensor) -> Tensor:
+        return self.widen(self.core(latent))
+
+    def expand_by_head(self, latents: Tensor) -> Tensor:
+        return self.widen(self.core.by_head(latents))
 
 
 _FORMS = {"dense": Dense, "low-rank": LowRank, "pivot": Pivot, "tucker": Tucker}
 
 
+def _connect(block: nn.Module, members: list[Form]) -> None:
+    tuckers = [member for member in members if isinstance(member, Tucker)]
+    for member in tuckers:
+        member.holder = (next(other for other in tuckers if other.spec["holds_factors"]),)
+    if len(members) > 1:
+        matrices = list(dict.fromkeys(member.first() for member in members))
+        shared = SharedInput(block, matrices)
+        for member in members:
+            member.shared, member.place = shared, matrices.index(member.first())
+
+
 def install_forms(root: nn.Module, specs: dict[str, Spec]) -> None:
     """Replaces the named projections of `root` by compressed modules that are still empty."""
-    tensors = defaultdict(list)
+    groups = defaultdict(list)
     for name, spec in specs.items():
         original = root.get_submodule(name)
         with torch.device(original.get_parameter("weight").device):
             form = _FORMS[spec["form"]](original, spec)
         root.set_submodule(name, form)
-        if isinstance(form, Tucker):
-            tensors[name.rpartition(".")[0], spec["group"]].append(form)
-    for members in tensors.values():
-        holder = next(member for member in members if member.spec["holds_factors"])
-        shared = SharedInput(holder.right, len(members))
-        for member in members:
-            member.shared, member.holder = shared, (holder,)
+        if "group" in spec:
+            groups[name.rpartition(".")[0], spec["group"]].append(form)
+    for (block, _), members in groups.items():
+        _connect(root.get_submodule(block), members)
 
 
 def prepare_forms(root: nn.Module) -> None:
+    """Lays the loaded tensors out for speed."""
     for module in root.modules():
         if isinstance(module, Matrix) and not any(buffer.is_meta for buffer in module.buffers()):
             module.prepare()
+    for module in root.modules():
+        if isinstance(module, Form) and module.shared is not None:
+            module.shared.prepare()

@@ -7,21 +7,41 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear, pad
 
+from .rankfold_packing import (
+    TILE_ROWS,
+    from_kernel_layout,
+    has_int4_kernel,
+    pack_bits,
+    to_kernel_layout,
+    unpack_bits,
+)
+
+__all__ = [
+    "FloatMatrix",
+    "Matrix",
+    "build_matrix",
+    "multiply_by_head",
+    "own_heads",
+    "pack_bits",
+    "unpack_bits",
+]
+
 INT4_GROUP = 64
-# Above this, converting the matrix once is faster than the int8 kernel.
+# Above these, converting the matrix once is faster than the kernel.
 _INT8_KERNEL_TOKENS = 32
+_INT4_KERNEL_TOKENS = 512
+# The int8 kernel on a CPU crashes on rows that do not start at a multiple of this many bytes.
+_INT8_ALIGNMENT = 32
 
 
-def pack_bits(values: Tensor, bits: int) -> Tensor:
-    """Packs small integers along the last axis, the first of each byte in its lowest bits."""
-    shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=values.device)
-    padded = pad(values.to(torch.uint8), (0, -values.shape[-1] % len(shifts)))
-    return (padded.unflatten(-1, (-1, len(shifts))) << shifts).sum(-1, dtype=torch.uint8)
+def multiply_by_head(x: Tensor, weight: Tensor) -> Tensor:
+    """[..., heads, columns] to [..., rows]: each head's input meets only that head's rows."""
+    return torch.einsum("...hc,hrc->...hr", x, weight.unflatten(0, (x.shape[-2], -1))).flatten(-2)
 
 
-def unpack_bits(packed: Tensor, bits: int) -> Tensor:
-    parts = [packed >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)]
-    return torch.stack(parts, dim=-1).flatten(-2)
+def own_heads(y: Tensor) -> Tensor:
+    """[..., heads, rows] to [..., rows]: of each head's outputs, those that belong to that head."""
+    return y.unflatten(-1, (y.shape[-2], -1)).diagonal(dim1=-3, dim2=-2).mT.flatten(-2)
 
 
 def _needs_gradient(x: Tensor) -> bool:
@@ -29,30 +49,54 @@ def _needs_gradient(x: Tensor) -> bool:
 
 
 class Matrix(nn.Module):
+    def __init__(self, rows: int, columns: int) -> None:
+        super().__init__()
+        self.rows, self.columns = rows, columns
+
     def dense(self) -> Tensor:
         raise NotImplementedError
 
     def prepare(self) -> None:
         """Switches from the layout on disk to the one that runs fastest, once the tensors are loaded."""
 
+    def row_tensors(self) -> tuple[str, ...]:
+        """The tensors to join along their first axis to put matrices of this kind one above the other.
+
+        Empty where that cannot be done.
+        """
+        return ()
+
+    def blank(self, rows: int) -> "Matrix":
+        """A matrix of this kind, to be given its `row_tensors`."""
+        raise NotImplementedError
+
     def forward(self, x: Tensor) -> Tensor:
         return linear(x, self.dense())
+
+    def by_head(self, x: Tensor) -> Tensor:
+        return multiply_by_head(x, self.dense())
 
 
 class FloatMatrix(Matrix):
     def __init__(self, rows: int, columns: int, dtype: torch.dtype) -> None:
-        super().__init__()
+        super().__init__(rows, columns)
         self.values = nn.Parameter(torch.empty(rows, columns, dtype=dtype))
 
     def dense(self) -> Tensor:
         return self.values
+
+    def row_tensors(self) -> tuple[str, ...]:
+        return ("values",)
+
+    def blank(self, rows: int) -> Matrix:
+        return FloatMatrix(rows, self.columns, self.values.dtype)
 
 
 class Int8Matrix(Matrix):
     """One scale for each index of `axis`: 0 for output channels, 1 for input channels."""
 
     def __init__(self, rows: int, columns: int, dtype: torch.dtype, axis: int) -> None:
-        super().__init__()
+        super().__init__(rows, columns)
         self.axis = axis
         self.codes = nn.Buffer(torch.empty(rows, columns, dtype=torch.int8))
         self.scales = nn.Buffer(torch.empty((rows, columns)[axis], dtype=dtype))
@@ -60,24 +104,49 @@ class Int8Matrix(Matrix):
     def dense(self) -> Tensor:
         return self.codes.to(self.scales.dtype).mul_(self.scales.unsqueeze(1 - self.axis))
 
+    def _aligned(self) -> bool:
+        return self.codes.is_contiguous() and self.codes.data_ptr() % _INT8_ALIGNMENT == 0
+
     def prepare(self) -> None:
-        self.codes = self.codes.clone()  # the kernel needs aligned memory, which a mapped file is not
+        if not self._aligned():  # as in a mapped file
+            self.codes = self.codes.clone(memory_format=torch.contiguous_format)
+
+    def row_tensors(self) -> tuple[str, ...]:
+        return () if self.axis else ("codes", "scales")
+
+    def blank(self, rows: int) -> Matrix:
+        return Int8Matrix(rows, self.columns, self.scales.dtype, self.axis)
+
+    def _load_from_state_dict(self, *args: Any) -> None:
+        super()._load_from_state_dict(*args)
+        self.prepare()
+
+    def _suits_kernel(self, x: Tensor) -> bool:
+        return (
+            x.dtype == self.scales.dtype == torch.bfloat16
+            and x.device.type in ("cpu", "cuda")
+            and self.columns % _INT8_ALIGNMENT == 0
+            and 0 < x.numel() <= _INT8_KERNEL_TOKENS * self.columns
+            and not _needs_gradient(x)
+            and (torch.compiler.is_compiling() or self._aligned())  # offloaded codes are never prepared
+        )
 
     def forward(self, x: Tensor) -> Tensor:
-        rows, columns = self.codes.shape
-        suits = x.dtype == torch.bfloat16 and columns % 32 == 0 and x.device.type in ("cpu", "cuda")
-        if not suits or x.numel() > _INT8_KERNEL_TOKENS * columns or _needs_gradient(x):
+        if not self._suits_kernel(x):
             return super().forward(x)
-        flat = x.reshape(-1, columns)
-        flat, scales = (flat * self.scales, x.new_ones(rows)) if self.axis else (flat.clone(), self.scales)
-        return torch._weight_int8pack_mm(flat.contiguous(), self.codes, scales).view(*x.shape[:-1], rows)
+        flat = x.reshape(-1, self.columns)
+        # Either way the input is a new tensor, and so aligned.
+        flat, scales = (
+            (flat * self.scales, x.new_ones(self.rows)) if self.axis else (flat.clone(), self.scales)
+        )
+        return torch._weight_int8pack_mm(flat.contiguous(), self.codes, scales).view(*x.shape[:-1], self.rows)
 
 
 class MixedMatrix(Matrix):
     """`count` indices of `axis` in int8 and the others as they were. `order` undoes the split."""
 
     def __init__(self, rows: int, columns: int, dtype: torch.dtype, axis: int, count: int) -> None:
-        super().__init__()
+        super().__init__(rows, columns)
         self.axis, self.count = axis, count
         self.rounded = Int8Matrix(*((rows, count) if axis else (count, columns)), dtype, axis)
         self.exact = FloatMatrix(*((rows, columns - count) if axis else (rows - count, columns)), dtype)
@@ -102,27 +171,31 @@ class RepackedMatrix(Matrix):
     replaced: str
     ready: Tensor | None
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, rows: int, columns: int) -> None:
+        super().__init__(rows, columns)
         self.register_buffer("ready", None, persistent=False)
+        self.prepared = False
 
     def stored(self) -> Tensor:
         """The replaced buffer, from `ready`."""
         raise NotImplementedError
 
-    def _restore(self) -> bool:
-        prepared = self.ready is not None
-        if prepared:
+    def _repacked(self, stored: Tensor) -> Tensor | None:
+        """`ready`, from the replaced buffer; None where that is to stay."""
+        raise NotImplementedError
+
+    def prepare(self) -> None:
+        self.prepared = True
+        stored = getattr(self, self.replaced)
+        if stored is not None and not stored.is_meta:
+            self.ready = self._repacked(stored)
+            if self.ready is not None:
+                setattr(self, self.replaced, None)
+
+    def _restore(self) -> None:
+        if self.ready is not None:
             setattr(self, self.replaced, self.stored())
             self.ready = None
-        return prepared
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        prepared = self._restore()
-        super()._apply(fn, recurse)
-        if prepared or not self.get_buffer(self.replaced).is_meta:
-            self.prepare()
-        return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
@@ -130,9 +203,9 @@ class RepackedMatrix(Matrix):
             destination[prefix + self.replaced] = self.stored()
 
     def _load_from_state_dict(self, *args: Any) -> None:
-        prepared = self._restore()
+        self._restore()
         super()._load_from_state_dict(*args)
-        if prepared:
+        if self.prepared:
             self.prepare()
 
 
@@ -143,52 +216,69 @@ class Int4Matrix(RepackedMatrix):
     codes: Tensor | None
 
     def __init__(self, rows: int, columns: int, dtype: torch.dtype) -> None:
-        super().__init__()
-        self.rows, self.columns = rows, columns
+        super().__init__(rows, columns)
         groups = -(-columns // INT4_GROUP)
         self.codes = nn.Buffer(torch.empty(rows, -(-columns // 2), dtype=torch.uint8))
         self.scales = nn.Buffer(torch.empty(rows, groups, dtype=dtype))
         self.zeros = nn.Buffer(torch.empty(rows, groups, dtype=torch.uint8))
 
-    def prepare(self) -> None:
-        if self.codes is None or self.scales.dtype != torch.bfloat16:
-            return
-        if self.columns % INT4_GROUP or self.rows % 16:
-            return
-        if self.codes.is_cpu:
-            self.ready = torch._convert_weight_to_int4pack_for_cpu(unpack_bits(self.codes, 4).int(), 1)
-        elif self.codes.is_cuda and torch.cuda.get_device_capability(self.codes.device) >= (8, 0):
-            swapped = self.codes << 4 | self.codes >> 4
-            self.ready = torch._convert_weight_to_int4pack(swapped, 4 if self.columns % 128 else 8)
-        else:
-            return
-        self.codes = None
+    def _repacked(self, stored: Tensor) -> Tensor | None:
+        suits = self.scales.dtype == torch.bfloat16 and self.columns % INT4_GROUP == 0 and self.rows % 16 == 0
+        return to_kernel_layout(unpack_bits(stored, 4)) if suits and has_int4_kernel(stored.device) else None
 
-    def _kernel(self, x: Tensor, scales: Tensor, offsets: Tensor) -> Tensor:
-        """x times ((code − 8) · scale + offset)ᵀ."""
-        assert self.ready is not None
-        multiply = torch._weight_int4pack_mm_for_cpu if x.is_cpu else torch._weight_int4pack_mm
-        return multiply(x.contiguous(), self.ready, INT4_GROUP, torch.stack([scales.T, offsets.T], -1))
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        target = fn(self.scales.new_empty(0))
+        if (target.device, target.dtype) != (self.scales.device, self.scales.dtype):
+            self._restore()  # the kernel's layout holds for one device and one type
+        super()._apply(fn, recurse)
+        if self.prepared:
+            self.prepare()
+        return self
+
+    def row_tensors(self) -> tuple[str, ...]:
+        if self.ready is None:
+            return ("codes", "scales", "zeros")
+        return () if self.rows % TILE_ROWS else ("ready", "scales", "zeros")
+
+    def blank(self, rows: int) -> Matrix:
+        return Int4Matrix(rows, self.columns, self.scales.dtype)
+
+    def _codes(self) -> Tensor:
+        if self.ready is not None:
+            return from_kernel_layout(self.ready, self.rows, self.columns)
+        assert self.codes is not None
+        return unpack_bits(self.codes, 4)
 
     def stored(self) -> Tensor:
-        if self.codes is not None:
-            return self.codes
-        # The kernel's layout differs by device and is not documented, but its product with I is the codes.
-        identity = torch.eye(self.columns, dtype=torch.bfloat16, device=self.scales.device)
-        ones = torch.ones_like(self.scales)
-        return pack_bits(self._kernel(identity, ones, 8 * ones).T, 4)
+        codes = self._codes()
+        if self.ready is not None and not torch.equal(to_kernel_layout(codes), self.ready):
+            raise RuntimeError(
+                f"cannot read back the int4 layout of torch {torch.__version__} on {codes.device}"
+            )
+        return pack_bits(codes, 4)
 
     def dense(self) -> Tensor:
-        codes = unpack_bits(self.stored(), 4)
+        codes = self._codes()
         groups = pad(codes, (0, -codes.shape[1] % INT4_GROUP)).unflatten(1, (-1, INT4_GROUP))
         values = groups.to(self.scales.dtype).sub_(self.zeros[..., None]).mul_(self.scales[..., None])
         return values.flatten(1)[:, : self.columns]
 
+    def _suits_kernel(self, x: Tensor) -> bool:
+        few = 0 < x.numel() <= _INT4_KERNEL_TOKENS * self.columns
+        return self.ready is not None and few and x.dtype == torch.bfloat16 and not _needs_gradient(x)
+
     def forward(self, x: Tensor) -> Tensor:
-        if self.ready is None or x.dtype != torch.bfloat16 or _needs_gradient(x):
+        if self.ready is None or not self._suits_kernel(x):
             return super().forward(x)
+        # The kernel computes (code − 8) · scale + offset. Keeping the offsets would cost a byte per group.
         offsets = (8 - self.zeros.to(x.dtype)) * self.scales
-        return self._kernel(x.reshape(-1, self.columns), self.scales, offsets).view(*x.shape[:-1], self.rows)
+        groups = torch.stack([self.scales.T, offsets.T], -1)
+        multiply = torch._weight_int4pack_mm_for_cpu if x.is_cpu else torch._weight_int4pack_mm
+        y = multiply(x.reshape(-1, self.columns).contiguous(), self.ready, INT4_GROUP, groups)
+        return y.view(*x.shape[:-1], self.rows)
+
+    def by_head(self, x: Tensor) -> Tensor:
+        return own_heads(self(x)) if self._suits_kernel(x) else super().by_head(x)
 
 
 class SparseMatrix(RepackedMatrix):
@@ -198,19 +288,20 @@ class SparseMatrix(RepackedMatrix):
     values: Tensor | None
 
     def __init__(self, rows: int, columns: int, dtype: torch.dtype, count: int) -> None:
-        super().__init__()
-        self.rows, self.columns = rows, columns
+        super().__init__(rows, columns)
+        self.count = count
         self.values = nn.Buffer(torch.empty(count, dtype=dtype))
         self.mask = nn.Buffer(torch.empty(-(-rows * columns // 8), dtype=torch.uint8))
 
     def _support(self) -> Tensor:
         return unpack_bits(self.mask, 1)[: self.rows * self.columns].view(self.rows, self.columns).bool()
 
-    def prepare(self) -> None:
-        self.ready, self.values = self.dense(), None
+    def _repacked(self, stored: Tensor) -> Tensor:
+        return self.dense()
 
     def stored(self) -> Tensor:
-        return self.dense()[self._support()]
+        dense = self.dense()
+        return dense.new_empty(self.count) if dense.is_meta else dense[self._support()]
 
     def dense(self) -> Tensor:
         if self.values is None:

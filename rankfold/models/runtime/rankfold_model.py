@@ -8,9 +8,11 @@ from typing import Any
 from transformers import PreTrainedModel
 
 from .rankfold_forms import install_forms, prepare_forms
+from .rankfold_probe import check_mode, install_latent_cache
 
 FORMAT_VERSION = 1
 ENTRY = "modeling_rankfold"
+_PARTS = ("attention", "forms", "latents", "matrices", "packing", "probe", "sharing", "model")
 
 
 def check_format(description: dict[str, Any]) -> None:
@@ -24,7 +26,7 @@ def modelling_files(imports: Iterable[str]) -> dict[str, bytes]:
     classes = [reference.rpartition(".")[::2] for reference in sorted(set(imports))]
     lines += [f"from {module} import {name}" for module, name in classes]
     # transformers fetches only the files that the entry itself imports.
-    names = ("rankfold_forms", "rankfold_matrices", "rankfold_model")
+    names = [f"rankfold_{part}" for part in _PARTS]
     lines += [f"from .{name} import __name__ as _  # noqa: F401" for name in names[:-1]]
     lines += ["from .rankfold_model import Compressed"]
     for _, name in classes:
@@ -39,6 +41,7 @@ class Compressed:
     config: Any
     base_model: Any
     base_model_prefix: str
+    latent_cache: str | None = None
 
     def __init__(self, config: Any, *args: Any, **kwargs: Any) -> None:
         super().__init__(config, *args, **kwargs)  # type: ignore[call-arg]
@@ -47,14 +50,24 @@ class Compressed:
         install_forms(self.base_model, {name.removeprefix(prefix): spec for name, spec in specs.items()})
 
     @classmethod
-    def from_pretrained(cls, *args: Any, output_loading_info: bool = False, **kwargs: Any) -> Any:
+    def from_pretrained(
+        cls, *args: Any, latent_cache: str | None = None, output_loading_info: bool = False, **kwargs: Any
+    ) -> Any:
+        check_mode(latent_cache)
         model: PreTrainedModel
         model, info = super().from_pretrained(*args, output_loading_info=True, **kwargs)  # type: ignore[misc]
         # transformers would go on with uninitialised memory in their place.
         if absent := sorted([*info["missing_keys"], *(key for key, *_ in info["mismatched_keys"])]):
             raise ValueError(f"the checkpoint lacks {len(absent)} tensors, such as {absent[0]}")
         prepare_forms(model)
+        if latent_cache:
+            install_latent_cache(model, latent_cache)
+            model.latent_cache = latent_cache
         return (model, info) if output_loading_info else model
+
+    def _get_static_cache_init_shape(self) -> Any:
+        # `generate` would allocate whole keys and values ahead of a chunked prefill.
+        return None if self.latent_cache else super()._get_static_cache_init_shape()  # type: ignore[misc]
 
     def save_pretrained(self, save_directory: str | PathLike[str], *args: Any, **kwargs: Any) -> Any:
         Path(save_directory).mkdir(parents=True, exist_ok=True)
