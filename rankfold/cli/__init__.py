@@ -19,4 +19,5 @@ for command in (jobs.run, jobs.plan, jobs.clean):
 for control in (service.submit, service.status, service.logs, service.cancel, service.resume):
     app.command()(control)
 app.command("eval")(inference.evaluate)
+app.command()(inference.generate)
 app.command()(export.export)

@@ -1,38 +1,162 @@
 """Commands that run a checkpoint on the workers."""
 
-from typing import Annotated
+import math
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
-from rankfold.cli.common import Address, AsJson, Device, Memory, Model, Trust, Workers, reported, show
+from rankfold.cli.common import Address, AsJson, Memory, Model, Trust, Workers, reported, show
+from rankfold.errors import InputError
+
+Device = Annotated[str | None, typer.Option(help="auto, cpu or cuda. Default: auto.")]
+
+_TEXT_MEASURES = {
+    "perplexity": "perplexity",
+    "reference_perplexity": "of reference",
+    "kl": "KL",
+    "top1_agreement": "top-1 agreement",
+}
+
+
+def _given(**options: Any) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def _tables(result: dict[str, Any]) -> list[Any]:
+    from rich.text import Text
+
+    from rankfold.summary import table
+
+    parts: list[Any] = [Text(result["model"], style="bold")] if "model" in result else []
+    if result["perplexity"]:
+        keys = [key for key in _TEXT_MEASURES if key in result]
+        rows = [[name, *(f"{result[key][name]:.4f}" for key in keys)] for name in result["perplexity"]]
+        parts.append(table(["data", *(_TEXT_MEASURES[key] for key in keys)], rows))
+    rows = []
+    for task, metrics in result.get("tasks", {}).items():
+        for key, value in metrics.items():
+            metric, comma, kind = key.partition(",")
+            if not metric.endswith("_stderr"):
+                error = metrics.get(f"{metric}_stderr{comma}{kind}")
+                rows.append([task, key, f"{value:.4f}", "" if error is None else f"{error:.4f}"])
+    return parts + ([table(["task", "metric", "value", "stderr"], rows)] if rows else [])
 
 
 def evaluate(
-    model: Model,
-    data: Annotated[list[str], typer.Option(help="Text to score; may be given several times.")],
+    model: Annotated[
+        str, typer.Argument(help="A hub id or a folder, or a job file for its outputs.", show_default=False)
+    ],
+    data: Annotated[list[str] | None, typer.Option(help="Text to score; may be given several times.")] = None,
     length: Annotated[int | None, typer.Option(min=2, help="Default: 2048, or the model's context.")] = None,
     samples: Annotated[
         int | None, typer.Option(min=1, help="Score the first N windows. Default: all.")
     ] = None,
+    reference: Annotated[
+        str | None, typer.Option(help="A model to compare with: adds KL and top-1 agreement.")
+    ] = None,
+    tasks: Annotated[
+        list[str] | None, typer.Option(help="lm-evaluation-harness tasks or task files, with commas between.")
+    ] = None,
+    task_data: Annotated[Path | None, typer.Option(help="Read the tasks' items from this folder.")] = None,
+    limit: Annotated[int | None, typer.Option(min=1, help="Score the first N items of each task.")] = None,
     workers: Workers = None,
     address: Address = None,
-    device: Device = "auto",
+    device: Device = None,
     memory: Memory = None,
     trust_remote_code: Trust = False,
     as_json: AsJson = False,
 ) -> None:
-    """Measure a checkpoint's perplexity, one layer at a time."""
+    """Measure perplexity, KL from a reference and task scores, one layer at a time."""
+    with reported():
+        from rankfold.job import Cluster
+        from rankfold.jobfile import checked, load_job
+
+        names = [name.strip() for group in tasks or () for name in group.split(",") if name.strip()]
+        if not names and (task_data or limit):
+            raise InputError("--task-data and --limit apply to tasks; give --tasks, or --samples for text")
+        placing = _given(workers=workers, address=address, device=device, memory=memory)
+        cluster, sizes = checked(Cluster, placing), _given(length=length, samples=samples)
+        job, text = None, list[Any](data or ())
+        if model.endswith((".yaml", ".yml")):
+            fields = load_job(model).model_dump()
+            fields["cluster"] |= placing
+            fields["trust_remote_code"] |= trust_remote_code
+            fields["evaluation"] = fields["evaluation"] and fields["evaluation"] | sizes
+            job = load_job(fields)
+            trust_remote_code = job.trust_remote_code
+            if job.evaluation:
+                text, samples = text or job.evaluation.sources, job.evaluation.samples
+            length = length or (job.evaluation and job.evaluation.length) or job.calibration.length
+        if not (text or (job and job.evaluation)):
+            if reference or sizes:
+                raise InputError("--reference, --length and --samples apply to text; give --data")
+            if not names:
+                raise InputError("nothing to measure; give --data FILE, --tasks NAME, or both")
+
+        from rich.console import Group
+
+        from rankfold.inference.scores import Exam, score_checkpoint, score_job
+        from rankfold.inference.subject import Subject
+        from rankfold.inference.tasks import Tasks
+
+        loaded = Tasks(names, task_data and task_data.expanduser(), limit) if names else None
+        other = Subject(reference, trust_remote_code) if reference else None
+        exam = Exam(text, length, samples, other, loaded)
+        results = (
+            score_job(job, exam)
+            if job
+            else [score_checkpoint(Subject(model, trust_remote_code), exam, cluster)]
+        )
+        several = job is not None and isinstance(job.keep, list)
+        tables = Group(*(part for result in results for part in _tables(result)))
+        show(as_json, results if several else results[0], tables)
+
+
+def generate(
+    model: Model,
+    prompt: Annotated[list[str] | None, typer.Option(help="May be given several times.")] = None,
+    prompts: Annotated[
+        Path | None, typer.Option(help="A file with one prompt a line: text, or .jsonl.")
+    ] = None,
+    max_new_tokens: Annotated[int, typer.Option(min=1, help="The most tokens to write for a prompt.")] = 128,
+    temperature: Annotated[float, typer.Option(min=0, help="0 is greedy.")] = 0.0,
+    top_k: Annotated[int | None, typer.Option(min=1, help="Sample from the K likeliest tokens.")] = None,
+    top_p: Annotated[float, typer.Option(min=0, max=1, help="Sample from this much of the mass.")] = 1.0,
+    seed: Annotated[int, typer.Option(min=0, help="Of the sampling.")] = 0,
+    chat: Annotated[bool, typer.Option(help="Apply the model's chat template, where it has one.")] = True,
+    workers: Workers = None,
+    address: Address = None,
+    device: Device = None,
+    memory: Memory = None,
+    trust_remote_code: Trust = False,
+    as_json: AsJson = False,
+) -> None:
+    """Write text after each prompt, with the layers split across the workers."""
     with reported():
         from rankfold.job import Cluster
         from rankfold.jobfile import checked
 
-        cluster = checked(
-            Cluster, {"workers": workers, "address": address, "device": device, "memory": memory}
-        )
+        cluster = checked(Cluster, _given(workers=workers, address=address, device=device, memory=memory))
+        if not prompt and not prompts:
+            raise InputError("nothing to continue; give --prompt TEXT or --prompts FILE")
+        if not math.isfinite(temperature + top_p):
+            raise InputError("--temperature and --top-p must be finite numbers")
+        if not temperature and (top_k or top_p < 1):
+            raise InputError("--top-k and --top-p apply to sampling; give a --temperature above 0")
 
-        from rankfold.coordinator.evaluate import evaluate_checkpoint
-        from rankfold.summary import table
+        from rankfold.inference.completion import complete, read_prompts
+        from rankfold.inference.subject import Subject, start_engine
+        from rankfold.workers.generation import Sampling
 
-        scores = evaluate_checkpoint(model, data, length, samples, cluster, trust_remote_code)
-        rows = [[name, f"{value:.4f}"] for name, value in scores.items()]
-        show(as_json, {"perplexity": scores}, table(["data", "perplexity"], rows))
+        questions = [*(prompt or ()), *(read_prompts(prompts) if prompts else ())]
+        subject, sampling = Subject(model, trust_remote_code), Sampling(temperature, top_k, top_p, seed)
+        with start_engine(cluster, subject) as engine:
+            completions = complete(engine, subject, questions, max_new_tokens, sampling, chat)
+        if as_json:
+            show(True, [asdict(completion) for completion in completions])
+            return
+        for number, completion in enumerate(completions, 1):
+            heading = f"--- prompt {number} ---\n" if len(completions) > 1 else ""
+            typer.echo(heading + completion.text)

@@ -1,6 +1,9 @@
-"""Evaluate: perplexity from a checkpoint's files, one layer at a time on the workers."""
+"""Evaluate: scores from a checkpoint's files, one layer at a time on the workers."""
 
 import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -9,19 +12,71 @@ from torch import Tensor
 from rankfold.coordinator.context import Context
 from rankfold.coordinator.engine import Engine
 from rankfold.coordinator.keys import model_key
-from rankfold.coordinator.plan import window_length
-from rankfold.coordinator.resources import Workload, object_bytes
-from rankfold.coordinator.windows import check_vocabulary, overlap
-from rankfold.errors import RankfoldError
-from rankfold.job import Cluster
+from rankfold.coordinator.resources import Workload, footprint
+from rankfold.coordinator.windows import overlap
+from rankfold.errors import InputError, RankfoldError
 from rankfold.models.checkpoint import Checkpoint
-from rankfold.models.structure import Structure, find_structure
-from rankfold.models.text import Text
-from rankfold.progress import Progress
+from rankfold.models.structure import Structure
 from rankfold.report import Quality
 from rankfold.storage.hashing import artifact_key, tensor_digest
 from rankfold.storage.store import Artifact
+from rankfold.units import show_bytes
 from rankfold.workers import scoring, sweep
+from rankfold.workers.scoring import Endings, Likelihood, Tokens
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Means over every predicted token."""
+
+    perplexity: float
+    reference_perplexity: float
+    kl: float  # KL(reference ‖ model), in nats
+    top1_agreement: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class _PairedWorkload(Workload):
+    """Two models take turns in the layers, and meet at the head."""
+
+    reference: Workload
+
+    def reading(self) -> int:
+        return max(super().reading(), self.reference.reading())
+
+    def sweeping(self, tokens: int) -> int:
+        return max(super().sweeping(tokens), self.reference.sweeping(tokens))
+
+    def at_the_head(self, rows: int) -> int:
+        return super().at_the_head(rows) + self.reference.at_the_head(rows)
+
+
+def _begin(engine: Engine, workload: Workload, dtype: torch.dtype, tokens: Tensor) -> None:
+    for seat in engine.seats(len(tokens)):
+        if seat.cap and seat.cap < (needed := footprint(workload, seat).least_host):
+            raise InputError(
+                f"memory: a worker needs {show_bytes(needed)} to score {workload.length} tokens at once with "
+                f"this model, and the cap is {show_bytes(seat.cap)}; raise it, or lower the length"
+            )
+    engine.begin(workload, dtype, tokens)
+
+
+def _forward(engine: Engine, checkpoint: Checkpoint, advance: Callable[[str], None]) -> None:
+    for index, weights in engine.walk(checkpoint, range(checkpoint.depth), advance):
+        engine.pool.send_all(sweep.forward, index, weights, False)
+
+
+def _token_means(shards: list[list[object]], corpora: dict[str, Tensor]) -> dict[str, Tensor]:
+    """From each worker's sums by window."""
+    sums = torch.tensor([window for shard in shards for window in shard], dtype=torch.float64)
+    parts = zip(corpora.items(), sums.split([len(windows) for windows in corpora.values()]), strict=True)
+    return {name: part.mean(0) / (windows.shape[1] - 1) for (name, windows), part in parts}
+
+
+def _perplexity(loss: Tensor, checkpoint: Checkpoint, corpus: str) -> float:
+    if not math.isfinite(perplexity := float(loss.exp())):
+        raise RankfoldError(f"the loss of {checkpoint.source.name} on {corpus} is not finite")
+    return perplexity
 
 
 def perplexities(
@@ -31,18 +86,84 @@ def perplexities(
     pool, tokens = engine.pool, torch.cat(list(corpora.values()))
     dtype = engine.compute_dtype(checkpoint.dtype, gradients=False)
     with engine.stage("evaluate", checkpoint.depth, label) as advance:
-        engine.begin(Workload(checkpoint, structure, tokens.shape[1], dtype.itemsize), dtype, tokens)
-        for index, weights in engine.walk(checkpoint, range(checkpoint.depth), advance):
-            pool.send_all(sweep.forward, index, weights, False)
+        _begin(engine, Workload(checkpoint, structure, tokens.shape[1], dtype.itemsize), dtype, tokens)
+        _forward(engine, checkpoint, advance)
         shards = pool.fetch(
             pool.call_all(scoring.window_losses, checkpoint.depth, pool.share(checkpoint.head()))
         )
-    losses = torch.tensor([loss for shard in shards for loss in shard], dtype=torch.float64)
-    results = {}
-    for name, part in zip(corpora, losses.split([len(windows) for windows in corpora.values()]), strict=True):
-        results[name] = float((part.mean() / (tokens.shape[1] - 1)).exp())
-        if not math.isfinite(results[name]):
-            raise RankfoldError(f"the loss of {checkpoint.source.name} on {name} is not finite")
+    return {name: _perplexity(loss, checkpoint, name) for name, loss in _token_means(shards, corpora).items()}
+
+
+def comparisons(
+    engine: Engine,
+    checkpoint: Checkpoint,
+    structure: Structure,
+    reference: Checkpoint,
+    reference_structure: Structure,
+    corpora: dict[str, Tensor],
+) -> dict[str, Comparison]:
+    """Streams one model and then the other. Only their last hidden states meet, so no logits are kept."""
+    pool, tokens = engine.pool, torch.cat(list(corpora.values()))
+    dtype, other_dtype = (engine.compute_dtype(c.dtype, gradients=False) for c in (checkpoint, reference))
+    other = Workload(reference, reference_structure, tokens.shape[1], other_dtype.itemsize)
+    workload = _PairedWorkload(checkpoint, structure, tokens.shape[1], dtype.itemsize, reference=other)
+    with engine.stage("evaluate", checkpoint.depth + reference.depth, "compare") as advance:
+        _begin(engine, workload, dtype, tokens)
+        _forward(engine, checkpoint, advance)
+        pool.send_all(scoring.add_reference, checkpoint.depth, reference.blueprint, other_dtype)
+        pool.send_all(scoring.as_reference, sweep.embed, pool.share(reference.stem()))
+        for index, weights in engine.walk(reference, range(reference.depth), advance):
+            pool.send_all(scoring.as_reference, sweep.forward, index, weights, False)
+        del weights
+        pool.send_all(scoring.load_head, pool.share(checkpoint.head()))
+        pool.send_all(scoring.as_reference, scoring.load_head, pool.share(reference.head()))
+        pool.settle()
+        shards = pool.fetch(pool.call_all(scoring.window_comparisons, reference.depth))
+    return {
+        name: Comparison(
+            _perplexity(loss, checkpoint, name),
+            _perplexity(other_loss, reference, name),
+            float(kl),
+            float(top),
+        )
+        for name, (loss, other_loss, kl, top) in _token_means(shards, corpora).items()
+    }
+
+
+def likelihoods(
+    engine: Engine, checkpoint: Checkpoint, structure: Structure, requests: Sequence[tuple[Tokens, int]]
+) -> list[Likelihood]:
+    """Scores the last n tokens of each (tokens, n). All requests go through each layer together."""
+    # Choices of one token share their input.
+    by_input: defaultdict[Tokens, list[int]] = defaultdict(list)
+    for number, (tokens, count) in enumerate(requests):
+        if count:
+            by_input[tokens[:-1]].append(number)
+    results: list[Likelihood] = [(0.0, True)] * len(requests)
+    if not by_input:
+        return results
+
+    pool, inputs = engine.pool, sorted(by_input, key=len, reverse=True)
+    shards = [inputs[rank :: pool.size] for rank in range(pool.size)]
+    dtype = engine.compute_dtype(checkpoint.dtype, gradients=False)
+    with engine.stage("evaluate", checkpoint.depth, "score requests") as advance:
+        # The longest input sets the workers' limits; then each is given its own.
+        workload = Workload(checkpoint, structure, len(inputs[0]), dtype.itemsize)
+        _begin(engine, workload, dtype, torch.tensor(inputs[:1]))
+        for rank, shard in enumerate(shards):
+            pool.send(rank, scoring.take_inputs, shard)
+        pool.send_all(sweep.embed, pool.share(checkpoint.stem()))
+        _forward(engine, checkpoint, advance)
+        head, handles = pool.share(checkpoint.head()), []
+        for rank, shard in enumerate(shards):
+            endings = [
+                Endings(len(tokens), [requests[n][0][-requests[n][1] :] for n in by_input[tokens]])
+                for tokens in shard
+            ]
+            handles.append(pool.call(rank, scoring.continuation_scores, checkpoint.depth, head, endings))
+        for shard, scores in zip(shards, pool.fetch(handles), strict=True):
+            for number, score in zip((n for tokens in shard for n in by_input[tokens]), scores, strict=True):
+                results[number] = score
     return results
 
 
@@ -70,21 +191,3 @@ def evaluate(context: Context, output: str) -> dict[str, Quality]:
         )
         for name, windows in context.windows.evaluation.items()
     }
-
-
-def evaluate_checkpoint(
-    model: str,
-    data: list[str],
-    length: int | None,
-    samples: int | None,
-    cluster: Cluster,
-    trust_remote_code: bool,
-) -> dict[str, float]:
-    checkpoint = Checkpoint(model, trust_remote_code)
-    structure = find_structure(checkpoint.blueprint)
-    length = window_length("--length", length, structure)
-    text = Text(checkpoint.source.folder, trust_remote_code)
-    corpora = {name: check_vocabulary(text.first_windows(name, length, samples), structure) for name in data}
-    in_flight = partial(object_bytes, Workload(checkpoint, structure, length, 4))
-    with Engine(cluster, None, in_flight, Progress()) as engine:
-        return engine.persist(lambda: perplexities(engine, checkpoint, structure, corpora, "evaluate"))

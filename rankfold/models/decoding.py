@@ -18,8 +18,6 @@ from rankfold.errors import InputError
 from rankfold.models.blueprint import Blueprint
 from rankfold.models.streaming import Call, StreamedModel, first_tensor, zero_weights
 
-_CACHE_NAMES = ("cache", "past_key_values", "cache_params")
-
 
 @dataclass(frozen=True)
 class Feed:
@@ -91,7 +89,7 @@ class Decoding:
         tokens = feed.tokens[:, start : start + feed.chunk].to(device)
         positions = torch.arange(seen + tokens.shape[1], device=device) - feed.padding.to(device)[:, None]
         count = _Count(self._model.model.config, seen)
-        inputs = {next((name for name in _CACHE_NAMES if name in self._accepted), _CACHE_NAMES[1]): count}
+        inputs = {"cache" if "cache" in self._accepted else "past_key_values": count}
         if "position_ids" in self._accepted:
             inputs["position_ids"] = positions[:, seen:].clamp_min(0)
         hidden, calls = self._model.record(

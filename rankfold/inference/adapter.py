@@ -1,0 +1,117 @@
+"""The streamed engine as a model of lm-evaluation-harness. It tokenises and truncates as `HFLM` does."""
+
+from collections import defaultdict
+from itertools import islice
+from typing import Any
+
+from lm_eval.api.instance import Instance
+from lm_eval.api.model import TemplateLM
+from lm_eval.models.utils import handle_stop_sequences, normalize_gen_kwargs, postprocess_generated_text
+from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
+
+from rankfold.coordinator.engine import Engine
+from rankfold.coordinator.evaluate import likelihoods
+from rankfold.coordinator.generate import Prompt, Stop, generate
+from rankfold.coordinator.plan import DEFAULT_LENGTH
+from rankfold.errors import InputError
+from rankfold.inference.subject import Subject
+from rankfold.workers.generation import Sampling
+from rankfold.workers.scoring import Likelihood
+
+_NEW_TOKENS = 256
+# Settings that we do not implement, at the values where they do nothing.
+_NEUTRAL = {"num_beams": 1, "repetition_penalty": 1.0, "min_p": 0.0}
+
+
+def _sampling(settings: dict[str, Any]) -> Sampling:
+    known = {"until", "max_gen_toks", "do_sample", "temperature", "top_k", "top_p"}
+    if unknown := [key for key in settings.keys() - known if settings[key] not in (None, _NEUTRAL.get(key))]:
+        raise InputError(f"--tasks: the generation setting `{min(unknown)}` is not supported")
+    if not settings["do_sample"]:
+        return Sampling()
+    top_k = max(settings.get("top_k") or 0, 0) or None
+    return Sampling(float(settings.get("temperature", 1.0)), top_k, settings.get("top_p") or 1.0)
+
+
+class StreamedLM(TemplateLM):  # type: ignore[misc]
+    def __init__(self, engine: Engine, subject: Subject) -> None:
+        super().__init__()
+        self._engine, self._subject, self.tokenizer = engine, subject, subject.tokenizer
+        self.max_length = subject.structure.context or DEFAULT_LENGTH
+        if self.prefix_token_id is None:
+            raise InputError("--tasks: the harness needs a tokenizer with a BOS or EOS token")
+        self._prefix = self.tokenizer.decode(self.prefix_token_id)
+
+    @property
+    def eot_token_id(self) -> int:
+        return self.tokenizer.eos_token_id
+
+    @property
+    def prefix_token_id(self) -> int:
+        bos = self.tokenizer.bos_token_id
+        return self.eot_token_id if bos is None else bos
+
+    def tok_encode(self, string: str, add_special_tokens: bool | None = None, **kwargs: Any) -> list[int]:
+        special = not string.startswith(self._prefix) if add_special_tokens is None else add_special_tokens
+        return self._subject.checked(self.tokenizer.encode(string, add_special_tokens=special, verbose=False))
+
+    def _loglikelihood_tokens(
+        self, requests: list[tuple[Any, list[int], list[int]]], **kwargs: Any
+    ) -> list[Likelihood]:
+        cut = []
+        for _, context, continuation in requests:
+            if len(continuation) > self.max_length:
+                raise InputError(
+                    f"--tasks: an answer of {len(continuation)} tokens is beyond the model's context of "
+                    f"{self.max_length}"
+                )
+            tokens = (context or [self.prefix_token_id]) + continuation
+            cut.append((tuple(tokens[-self.max_length - 1 :]), len(continuation)))
+        engine, subject = self._engine, self._subject
+        return engine.persist(lambda: likelihoods(engine, subject.checkpoint, subject.structure, cut))
+
+    def loglikelihood_rolling(self, requests: list[Instance], disable_tqdm: bool = False) -> list[float]:
+        texts = [
+            list(
+                get_rolling_token_windows(
+                    self.tok_encode(request.args[0]), self.prefix_token_id, self.max_length, 1
+                )
+            )
+            for request in requests
+        ]
+        windows = [(None, *make_disjoint_window(window)) for text in texts for window in text]
+        scores = iter(self._loglikelihood_tokens(windows))
+        return [sum(score for score, _ in islice(scores, len(text))) for text in texts]
+
+    def _stop(self, until: tuple[str, ...]) -> Stop:
+        ends = self._subject.end_tokens
+        # No token is shorter than a byte.
+        recent = 2 + max((len(text.encode()) for text in until), default=0)
+
+        def stop(tokens: list[int]) -> bool:
+            tail = self.tokenizer.decode(tokens[-recent:])
+            return tokens[-1] in ends or any(text in tail for text in until if text)
+
+        return stop
+
+    def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
+        groups: defaultdict[tuple[Sampling, tuple[str, ...]], list[Prompt]] = defaultdict(list)
+        for number, request in enumerate(requests):
+            settings = dict(normalize_gen_kwargs(request.args[1], _NEW_TOKENS))
+            until = handle_stop_sequences(settings["until"], self.tokenizer.eos_token)
+            if (room := self.max_length - settings["max_gen_toks"]) < 1:
+                raise InputError(
+                    f"--tasks: {request.task_name} writes {settings['max_gen_toks']} tokens, which leaves "
+                    f"no room for its prompt in the model's context of {self.max_length}"
+                )
+            tokens = self.tok_encode(request.args[0])[-room:] or [self.prefix_token_id]
+            groups[_sampling(settings), tuple(until)].append(Prompt(number, tokens, settings["max_gen_toks"]))
+
+        subject, texts = self._subject, [""] * len(requests)
+        for (sampling, stops), prompts in groups.items():
+            written = generate(
+                self._engine, subject.checkpoint, subject.structure, prompts, sampling, self._stop(stops)
+            )
+            for prompt, tokens in zip(prompts, written, strict=True):
+                texts[prompt.number] = postprocess_generated_text(subject.decode(tokens), list(stops), None)
+        return texts

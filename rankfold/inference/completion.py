@@ -1,0 +1,113 @@
+"""From prompts to the text that a model writes after them."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from jinja2 import TemplateError
+
+from rankfold.coordinator.engine import Engine
+from rankfold.coordinator.generate import Prompt, generate
+from rankfold.errors import InputError
+from rankfold.inference.rows import read_lines
+from rankfold.inference.subject import Subject
+from rankfold.workers.generation import Sampling
+
+# Text, or the messages of a conversation.
+Question = str | list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Completion:
+    prompt: Question
+    text: str
+    tokens: list[int]
+    finish: Literal["eos", "length"]
+
+
+def _question(line: str, place: str) -> Question:
+    try:
+        row = json.loads(line)
+    except (ValueError, RecursionError):
+        row = None
+    question = row.get("prompt", row.get("messages")) if isinstance(row, dict) else row
+    if isinstance(question, str):
+        return question
+    if (
+        isinstance(question, list)
+        and question
+        and all(isinstance(message, dict) and {"role", "content"} <= message.keys() for message in question)
+    ):
+        return question
+    raise InputError(
+        f'{place} must be {{"prompt": "..."}} or {{"messages": [{{"role": "user", "content": "..."}}]}}'
+    )
+
+
+def read_prompts(path: Path) -> list[Question]:
+    """One prompt a line: as JSON in a `.jsonl` file, and as it stands in any other."""
+    if path.suffix.lower() == ".json":
+        raise InputError(f"--prompts: write {path} with one prompt a line, as .jsonl or .txt")
+    as_json = path.suffix.lower() in (".jsonl", ".ndjson")
+    return [_question(line, place) if as_json else line for place, line in read_lines(path, "--prompts")]
+
+
+def _encode(subject: Subject, question: Question, chat: bool) -> list[int]:
+    tokenizer = subject.tokenizer
+    if chat and tokenizer.chat_template:
+        messages = [{"role": "user", "content": question}] if isinstance(question, str) else question
+        try:
+            text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+        except (TemplateError, TypeError, ValueError) as error:
+            raise InputError(f"the model's chat template refuses it: {error}") from None
+        special = False  # the template writes them
+    elif isinstance(question, str):
+        text, special = question, True
+    else:
+        raise InputError(
+            "`messages` need a chat template" + ("; the model has none" if chat else "; drop --no-chat")
+        )
+    try:
+        text.encode()
+    except UnicodeError:
+        raise InputError("it is not valid UTF-8 text") from None
+    return subject.checked(tokenizer(text, add_special_tokens=special, verbose=False).input_ids)
+
+
+def _prompt(subject: Subject, number: int, question: Question, new_tokens: int, chat: bool) -> Prompt:
+    try:
+        tokens = _encode(subject, question, chat)
+        if not tokens:
+            raise InputError("it is empty, and the tokenizer adds no start token")
+        room = subject.structure.context - len(tokens) if subject.structure.context else new_tokens
+        if room < 1:
+            raise InputError(
+                f"its {len(tokens)} tokens fill the model's context of {subject.structure.context}"
+            )
+    except InputError as error:
+        raise InputError(f"prompt {number + 1}: {error}") from None
+    return Prompt(number, tokens, min(new_tokens, room))
+
+
+def complete(
+    engine: Engine,
+    subject: Subject,
+    questions: list[Question],
+    new_tokens: int,
+    sampling: Sampling,
+    chat: bool = True,
+) -> list[Completion]:
+    prompts = [
+        _prompt(subject, number, question, new_tokens, chat) for number, question in enumerate(questions)
+    ]
+    ends = subject.end_tokens
+    written = generate(
+        engine, subject.checkpoint, subject.structure, prompts, sampling, lambda tokens: tokens[-1] in ends
+    )
+    return [
+        Completion(question, subject.decode(tokens[:-1]), tokens, "eos")
+        if tokens[-1] in ends
+        else Completion(question, subject.decode(tokens), tokens, "length")
+        for question, tokens in zip(questions, written, strict=True)
+    ]
