@@ -16,7 +16,11 @@ def regress(cross: Tensor, metric: Metric) -> Tensor:
 
 def ridged(gram: Tensor, mu: float) -> Metric:
     """R_s + μI, with μ as an absolute amount."""
-    damped = gram.clone()
-    # Rounding leaves a float32 Gram matrix indefinite by about this much, which can exceed μ.
-    damped.diagonal().add_((1e-6 * gram.diagonal()).clamp_min(mu))
-    return Metric(torch.linalg.cholesky(damped), mu)
+    damped, diagonal = gram.clone(), gram.diagonal()
+    # Rounding leaves a float32 Gram matrix indefinite by a share of its diagonal, which can exceed μ.
+    for exponent in range(-6, 1):
+        damped.diagonal().copy_(diagonal + (10.0**exponent * diagonal).clamp_min(mu))
+        L, failed = torch.linalg.cholesky_ex(damped)
+        if not failed:
+            return Metric(L, mu)
+    raise FloatingPointError("a Gram matrix cannot be factorised at any damping")
