@@ -1,6 +1,5 @@
 """Symmetric 8-bit rows, and the choice of the rows that get them (IO-SVD, section 3.3)."""
 
-from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -14,7 +13,10 @@ def quantize_rows(rows: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """Q8: int8 codes, and for each row a scale in `dtype` set by its largest magnitude."""
     rows = rows.float()
     smallest = torch.finfo(dtype).tiny * torch.finfo(dtype).eps
-    scales = (rows.abs().amax(1) / 127).clamp_min(smallest).to(dtype)
+    peaks = rows.abs().amax(1)
+    scales = (peaks / 127).clamp_min(smallest).to(dtype)
+    # A subnormal float16 scale can round down by a third, which would clip the row's largest values.
+    scales = scales.where(peaks <= 127.5 * scales.float(), scales + smallest)
     return (rows / scales.float()[:, None]).round().clamp(-127, 127).to(torch.int8), scales
 
 
@@ -37,14 +39,12 @@ def choose_rows(pool: Sequence[Candidates], value_bytes: int, budget: int) -> li
     heights = torch.tensor([len(factor.priorities) for factor in pool])
     widths = torch.tensor([factor.width for factor in pool])
     order = torch.cat([factor.priorities for factor in pool]).argsort(stable=True)
-    owners = torch.arange(len(pool)).repeat_interleave(heights)[order]
-
-    def fits(count: int) -> bool:
-        rounded = owners[:count].bincount(minlength=len(pool))
-        mixed = (rounded > 0) & (rounded < heights)
-        plain = (heights - rounded) * widths * value_bytes
-        return int((plain + rounded * (widths + value_bytes) + mixed * heights * INDEX_BYTES).sum()) <= budget
-
-    chosen = torch.zeros(len(order), dtype=torch.bool)
-    chosen[order[: bisect_left(range(len(order)), True, key=fits)]] = True
+    places = order.argsort()
+    saved = (widths * (value_bytes - 1) - value_bytes).repeat_interleave(heights)[order]
+    # A factor needs an index from its first rounded row until its last, so the size does not only fall.
+    for own in places.split(heights.tolist()):
+        saved[own.min()] -= len(own) * INDEX_BYTES
+        saved[own.max()] += len(own) * INDEX_BYTES
+    sizes = (heights * widths).sum() * value_bytes - torch.cat([saved.new_zeros(1), saved.cumsum(0)])
+    chosen = places < (sizes.cummin(0).values > budget).sum()
     return list(chosen.split(heights.tolist()))

@@ -37,13 +37,14 @@ def rows_of(member: Projection, rank: int | None) -> list[Rows]:
 class RowObserver:
     """Sums ⟨γ, Q8(r) − r⟩ for every row r (IO-SVD, equation 66), so no gradient matrix leaves the worker."""
 
-    def __init__(self, task: LayerTask, worker: Worker, layer: nn.Module) -> None:
+    def __init__(self, task: LayerTask, worker: Worker, layer: nn.Module, stored: Weights) -> None:
         members = [member for group in task.groups for member in group.members]
         self.rows = [rows for member in members for rows in rows_of(member, task.shares[member.name].rank)]
         self.parameters = [layer.get_parameter(rows.tensor).requires_grad_() for rows in self.rows]
+        # A GPU holds float16 weights in bfloat16, which moves them by a good part of an int8 step.
         self.errors = [
-            rounding_error(parameter.movedim(rows.axis, 0), task.dtype)
-            for rows, parameter in zip(self.rows, self.parameters, strict=True)
+            rounding_error(stored.tensors[rows.tensor].to(worker.device).movedim(rows.axis, 0), task.dtype)
+            for rows in self.rows
         ]
         self.totals = Sums()
 

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from rankfold.methods.products import unpack_gram
 from rankfold.methods.whitening import Damping, Metric, far_moment
-from rankfold.models.checkpoint import Tensors
+from rankfold.models.checkpoint import Tensors, Weights
 from rankfold.models.structure import Group, Projection
 from rankfold.recipe import Recipe
 from rankfold.workers.sums import Sums, weighted
@@ -31,7 +31,7 @@ def has_gap(projection: Projection, recipe: Recipe) -> bool:
 
 
 def is_wide(projection: Projection, recipe: Recipe) -> bool:
-    """A target corrected by the residual gap leaves W's row space, so it needs the full C whatever its shape."""
+    """A target with the residual gap leaves W's column space, so it needs the full C whatever its shape."""
     return projection.m < projection.n or has_gap(projection, recipe)
 
 
@@ -44,7 +44,9 @@ def output_damping(recipe: Recipe) -> Damping:
 
 
 class StatisticsObserver:
-    def __init__(self, groups: Sequence[Group], recipe: Recipe, worker: Worker, layer: nn.Module) -> None:
+    def __init__(
+        self, groups: Sequence[Group], recipe: Recipe, worker: Worker, layer: nn.Module, stored: Weights
+    ) -> None:
         self.groups, self.recipe, self.sequence_count = groups, recipe, worker.sequence_count
         self.totals = {group.name: Sums() for group in groups}
         self.members = [(group, member) for group in groups for member in group.members]

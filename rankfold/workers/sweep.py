@@ -28,7 +28,8 @@ class Observer(Protocol):
     def sums(self) -> dict[str, Tensors]: ...
 
 
-Observe = Callable[[Worker, nn.Module], Observer]
+# Takes the layer as it computes, and its weights as they are stored.
+Observe = Callable[[Worker, nn.Module, Weights], Observer]
 
 
 def gradient_streams(recipe: Recipe, vocabulary: int) -> list[Stream]:
@@ -51,7 +52,7 @@ def forward(
     worker: Worker, index: int, weights: Weights, keep_input: bool, observe: Observe | None = None
 ) -> None:
     layer = worker.layer(index, weights)
-    observer = observe(worker, layer) if observe else None
+    observer = observe(worker, layer, weights) if observe else None
     fetch = worker.cache.get if keep_input else worker.cache.pop
     checks = []
     for batch in worker.batches:
@@ -115,7 +116,7 @@ def backward(
 ) -> None:
     """Recomputes the layer from its kept input, and moves every stream's gradient to that input."""
     layer = worker.layer(index, weights)
-    observer = observe(worker, layer) if observe else None
+    observer = observe(worker, layer, weights) if observe else None
     checks = []
     for batch in worker.batches:
         with torch.enable_grad():
