@@ -41,6 +41,8 @@ def fit(worker: Worker, task: LayerTask, weights: Weights, key: str) -> int:
             sigma, V = (stored[name].to(worker.device).double() for name in names)
             near = statistics.near(member)
             left, right = whitening.truncate(W, is_wide(member, task.recipe), near, sigma, V, rank)
-            fitted |= encoder.factored(member, left, right).noting(member.name, damping=near.damping)
+            # Only the narrow side's damping can have been raised.
+            damping = near.damping or (task.recipe.input_damping if task.recipe.input_metric else None)
+            fitted |= encoder.factored(member, left, right).noting(member.name, damping=damping)
     task.publish(worker, key, fitted)
     return task.index

@@ -73,7 +73,7 @@ def start_trial(worker: Worker, members: list[Projection], *factors: Tensors) ->
 def _errors(
     worker: Worker, student: nn.Module, sequences: list[int]
 ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """The student's output, its distance d from the teacher's, and Cd, for this worker's part of `sequences`."""
+    """The student's output, its distance d from the teacher's, and Cd, on this worker's `sequences`."""
     layer, metric = opened(worker), worker.kept["trial"].metric
     for batch in worker.batches:
         if rows := [batch.sequences.index(sequence) for sequence in sequences if sequence in batch.sequences]:

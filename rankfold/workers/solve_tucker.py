@@ -90,5 +90,5 @@ def solve_tucker(worker: Worker, group: Group, sums: Tensors) -> Fitted:
         if holder:
             parts |= {"right": encoder.float_part(right), "head": encoder.float_part(fit.U2)}
         scales = {"scales": (1 / row_weights[heads]).flatten().to(task.dtype)} if spec["scaled"] else {}
-        fitted |= encoder.form(member, spec, parts, **scales)
-    return fitted.noting(group.members[0].name, damping=metric.damping, guard_retries=retries)
+        fitted |= encoder.form(member, spec, parts, **scales).noting(member.name, damping=metric.damping)
+    return fitted.noting(group.members[0].name, guard_retries=retries)

@@ -93,7 +93,7 @@ class Targets:
         self, fit: Callable[[Metric], tuple[Fit, Tensor]], reference: Tensor, whiten: bool
     ) -> tuple[Fit, Metric, int]:
         """FTC's stability guard. While the norm that `fit` returns is not finite or over ten times the
-        reference's, the damping rises tenfold; the identity comes last. Also returns the number of retries."""
+        reference's, the damping rises tenfold; the identity comes last. Also returns the count of retries."""
         retries = 0
         for metrics in (self._metrics() if whiten else (), [Metric()]):
             for metric in metrics:
