@@ -16,6 +16,9 @@ from rankfold.models.streaming import StreamedModel, first_tensor, zero_weights
 
 _TOKENS = 3
 _NARROWEST = 4  # gates and routers below this have no rank to lose
+# An expert sees only the tokens routed to it, so it has no place in a sum over all tokens. A router is small,
+# and its errors change which experts run.
+_ROUTING = {"experts", "router", "gate"}
 _VIEWS = ("View", "UnsafeView", "Reshape", "Clone", "Alias", "ToCopy")
 
 
@@ -92,12 +95,15 @@ def _reached(output: Tensor, through: tuple[str, ...]) -> set[Any]:
     return found
 
 
-def _heads(config: Any, rows: int) -> Heads | None:
+def _heads(config: Any, projections: list[Projection]) -> Heads | None:
     queries = getattr(config, "num_attention_heads", None)
     if not queries:
         return None
     kv = getattr(config, "num_key_value_heads", None) or queries
     width = getattr(config, "head_dim", None) or config.hidden_size // queries
+    if any(projection.m % width for projection in projections):
+        return None
+    rows = sum(projection.m for projection in projections)
     # Gated attention doubles the query rows.
     for query_slices in (queries, 2 * queries):
         if rows == (query_slices + 2 * kv) * width:
@@ -134,9 +140,9 @@ def _trace(model: StreamedModel, index: int, start: Tensor) -> Layout:
         stream = _reached(model.run(index, layer, hidden), (*_VIEWS, "Add"))
 
     names = [name for name, _, _ in calls]
-    # An expert sees only the tokens routed to it, so it has no place in a sum over all tokens.
     calls = [call for call in calls if names.count(call[0]) == 1 and call[1].shape[:-1].numel() == _TOKENS]
-    calls = [call for call in calls if "experts" not in call[0].split(".")]
+    if any("experts" in name.split(".") for name, _ in layer.named_modules()):
+        calls = [call for call in calls if _ROUTING.isdisjoint(call[0].split("."))]
     readers: dict[tuple[str, int], list[tuple[str, Tensor]]] = {}
     for name, x, y in calls:
         readers.setdefault((name.rpartition(".")[0] or name, id(x)), []).append((name, y))
@@ -154,8 +160,8 @@ def _trace(model: StreamedModel, index: int, start: Tensor) -> Layout:
             projections.append(Projection(name, m, n, isinstance(module, Conv1D), adds))
         attention = "attention_mask" in inspect.signature(layer.get_submodule(block).forward).parameters
         closing = block not in blocks[position + 1 :]
-        rows = sum(projection.m for projection in projections)
-        heads = _heads(model.model.config.get_text_config(), rows) if attention and not closing else None
+        config = model.model.config.get_text_config()
+        heads = _heads(config, projections) if attention and not closing else None
         groups.append(Group(members[0][0], tuple(projections), block, attention, closing, heads))
     activations = sum(count for address, count in saved.items() if address not in weights)
     return Layout(tuple(groups), tuple(branches), tuple(residual), activations // _TOKENS)
