@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub.errors import StrictDataclassError
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, PreTrainedModel
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
@@ -25,6 +26,8 @@ class Blueprint:
     def read(cls, folder: Path, trust_remote_code: bool) -> "Blueprint":
         try:
             config = json.loads((folder / "config.json").read_bytes())
+            if not isinstance(config, dict):
+                raise ValueError("it is not a JSON object")
             description = config.pop("rankfold", None)
             if description:
                 check_format(description)
@@ -51,7 +54,10 @@ class Blueprint:
         with tempfile.TemporaryDirectory() as folder:
             for name, content in (self.code | {"config.json": json.dumps(self.config).encode()}).items():
                 (Path(folder) / name).write_bytes(content)
-            config = AutoConfig.from_pretrained(folder, trust_remote_code=bool(self.code))
+            try:
+                config = AutoConfig.from_pretrained(folder, trust_remote_code=bool(self.code))
+            except (StrictDataclassError, ImportError, OSError, TypeError, ValueError) as error:
+                raise InputError(f"model: transformers cannot use its config.json: {error}") from None
             if not self.code and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
                 raise InputError(f"model: `{config.model_type}` is not a causal language model")
             # sdpa would drop the soft cap in silence.
