@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from os import PathLike
+from os import PathLike, fsencode
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -34,14 +34,21 @@ class _Loader(yaml.SafeLoader):
         # YAML 1.1 reads `2:4` as 124 and `010` as 8; left as text, each field reads them as people do.
         return int(node.value) if re.fullmatch(r"-?(0|[1-9]\d{0,30})", node.value) else node.value
 
+    def construct_decimal(self, node: yaml.ScalarNode) -> float | str:
+        # As a number, `output: 0.60` would name the folder 0.6.
+        return self.construct_yaml_float(node) if "e" in node.value.lower() else node.value
+
 
 _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_integer)
+_Loader.add_constructor("tag:yaml.org,2002:float", _Loader.construct_decimal)
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
 
 
-def _check_nesting(text: bytes | str) -> None:
+def _check_plain(text: bytes | str) -> None:
     depth, collections = 0, set()
     for event in yaml.parse(text, _Loader):
+        if tag := getattr(event, "tag", None):
+            raise InputError(f"a job has no use for the tag `{tag}`; remove it, or quote the value")
         if isinstance(event, yaml.CollectionStartEvent):
             depth += 1
             collections.add(event.anchor)
@@ -55,12 +62,14 @@ def _check_nesting(text: bytes | str) -> None:
 
 def _parse(text: bytes | str, origin: str) -> Any:
     try:
-        _check_nesting(text)
+        _check_plain(text)
         return yaml.load(text, _Loader)
     except yaml.reader.ReaderError as error:
         raise InputError(f"{origin}: byte {error.position} is not text; save the file as UTF-8") from None
     except (yaml.YAMLError, InputError) as error:
-        raise InputError(f"{origin}: {error}") from None
+        unseen = "\N{NO-BREAK SPACE}".encode() in fsencode(text)
+        hint = "\nIt holds a no-break space, which YAML does not take for a space" if unseen else ""
+        raise InputError(f"{origin}: {error}{hint}") from None
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -86,7 +95,9 @@ def _overridden(fields: Any, path: list[str], value: Any) -> Any:
 
 def _describe(error: ErrorDetails) -> str:
     message = error["msg"].removeprefix("Value error, ")
-    if error["type"] == "literal_error":
+    if error["input"] is None:
+        message = "has no value; give one, or remove the line"
+    elif error["type"] == "literal_error":
         choices = re.findall(r"'(.*?)'", error["ctx"]["expected"])
         message = f"`{error['input']}` is not known; {suggest(str(error['input']), choices)}"
     elif error["type"] == "model_type":
