@@ -113,13 +113,22 @@ def test_device_map(folders, form, place, tmp_path):
     places = dict.fromkeys(["model.embed_tokens", "model.norm", "model.rotary_emb", "lm_head"], "cpu")
     loading = {"device_map": places | {"model.layers.0": place}, "offload_folder": tmp_path}
     model = rankfold.load(folders[form], **loading)
-    for tokens in (random_tokens(1, 2), random_tokens(3, 24)):
+    for tokens in (random_tokens(1, 2), random_tokens(24, 24)):
         assert (
             relative_error(logits_of(model, tokens), logits_of(rankfold.load(folders[form]), tokens)) < 0.03
         )
     if place == "disk":
         with pytest.raises(ValueError, match="offloaded"):
             rankfold.load(folders[form], latent_cache="v", **loading)
+
+
+@pytest.mark.parametrize("form", FORMS)
+@torch.no_grad()
+def test_a_form_is_its_dense_matrix(folders, form):
+    projection = rankfold.load(folders[form], dtype=torch.float32).model.layers[0].self_attn.v_proj
+    for tokens in (3, 600):
+        x = torch.randn(tokens, 128, generator=torch.Generator().manual_seed(0))
+        assert relative_error(projection(x), x @ projection.dense().T + projection.bias) < 1e-5
 
 
 def test_a_training_step_reaches_the_stack(model):

@@ -116,6 +116,8 @@ class LatentAttention:
         """Adds the new tokens and returns all that are in view. A latent is [batch, 1, tokens, width]."""
         key, value = self.choice.key, self.choice.value
         if key is not None and self.recipe is not None:
+            if positions is None and self.recipe.rotation is not None:
+                raise ValueError("a cache of key latents needs position_ids in every call of the attention")
             z = hidden[..., :0].to(values.dtype) if self.choice.joint else key.encode(hidden)
             keys = with_positions(z, None if self.recipe.rotation is None else positions)[:, None]
         if value is not None:
@@ -130,7 +132,8 @@ class LatentAttention:
             return keys
         width = 0 if self.choice.joint else key.width
         z = values[:, 0] if self.choice.joint else keys[:, 0, :, :width]
-        return self.recipe(key.expand(z), positions_of(keys[:, 0], width))
+        # A batched matmul would copy the keys too, and more slowly, as it transposes them.
+        return self.recipe(key.expand(z), positions_of(keys[:, 0], width)).contiguous()
 
     def _scores(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         if self.choice.key is None or torch.compiler.is_compiling():

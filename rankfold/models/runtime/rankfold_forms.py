@@ -8,11 +8,14 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from .rankfold_matrices import FloatMatrix, Matrix, build_matrix, multiply_by_head
+from .rankfold_matrices import FloatMatrix, Matrix, build_matrix, multiply, multiply_by_head
 from .rankfold_sharing import SharedInput
 
 Spec = dict[str, Any]
 _FLOAT = {"type": "float"}
+# Putting one output of the pivot form in its place takes about as long as this many multiplications.
+_GATHER_COST = 512
+_MANY_TOKENS = 512
 
 
 def projection_shape(module: nn.Module) -> tuple[int, int] | None:
@@ -55,6 +58,10 @@ class Form(nn.Module):
     def expand_by_head(self, latents: Tensor) -> Tensor:
         """[..., heads, rank] to [..., outputs]: each head's outputs come from a latent of its own."""
         raise NotImplementedError
+
+    def dense(self) -> Tensor:
+        """The whole matrix, [outputs, inputs], without the bias."""
+        return self.expand(self.first().dense().T).T.contiguous()
 
     def biased(self, y: Tensor) -> Tensor:
         return y if self.bias is None else y + self.bias.to(y.dtype)
@@ -110,6 +117,13 @@ class Pivot(Form):
         return self.right
 
     def expand(self, latent: Tensor) -> Tensor:
+        rank = self.right.rows
+        if latent.numel() >= _MANY_TOKENS * rank and rank * rank <= _GATHER_COST * self.out_features:
+            # Ordering the matrix's rows once beats ordering every token's outputs.
+            identity = torch.eye(rank, dtype=latent.dtype, device=latent.device)
+            mix = self.left.dense()
+            if not mix.is_meta:  # an offloaded matrix is there only while it is called
+                return multiply(latent, torch.cat([identity, mix]).index_select(0, self.order))
         outputs = torch.cat([latent, self.left(latent)], -1)
         return outputs.gather(-1, self.order.long().expand_as(outputs))
 
@@ -159,8 +173,8 @@ _FORMS = {"dense": Dense, "low-rank": LowRank, "pivot": Pivot, "tucker": Tucker}
 
 def _connect(block: nn.Module, members: list[Form]) -> None:
     tuckers = [member for member in members if isinstance(member, Tucker)]
-    for member in tuckers:
-        member.holder = (next(other for other in tuckers if other.spec["holds_factors"]),)
+    for tucker in tuckers:
+        tucker.holder = (next(other for other in tuckers if other.spec["holds_factors"]),)
     if len(members) > 1:
         matrices = list(dict.fromkeys(member.first() for member in members))
         shared = SharedInput(block, matrices)

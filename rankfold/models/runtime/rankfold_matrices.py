@@ -20,6 +20,7 @@ __all__ = [
     "FloatMatrix",
     "Matrix",
     "build_matrix",
+    "multiply",
     "multiply_by_head",
     "own_heads",
     "pack_bits",
@@ -32,6 +33,13 @@ _INT8_KERNEL_TOKENS = 32
 _INT4_KERNEL_TOKENS = 512
 # The int8 kernel on a CPU crashes on rows that do not start at a multiple of this many bytes.
 _INT8_ALIGNMENT = 32
+
+
+def multiply(x: Tensor, weight: Tensor) -> Tensor:
+    if x.ndim <= 2 or x.is_contiguous():
+        return linear(x, weight)
+    # Given a strided batch, as a slice of latents is, torch may copy the weight once for every sequence.
+    return linear(x.flatten(0, -2), weight).unflatten(0, x.shape[:-1])
 
 
 def multiply_by_head(x: Tensor, weight: Tensor) -> Tensor:
@@ -71,7 +79,7 @@ class Matrix(nn.Module):
         raise NotImplementedError
 
     def forward(self, x: Tensor) -> Tensor:
-        return linear(x, self.dense())
+        return multiply(x, self.dense())
 
     def by_head(self, x: Tensor) -> Tensor:
         return multiply_by_head(x, self.dense())
@@ -98,7 +106,7 @@ class Int8Matrix(Matrix):
     def __init__(self, rows: int, columns: int, dtype: torch.dtype, axis: int) -> None:
         super().__init__(rows, columns)
         self.axis = axis
-        self.codes = nn.Buffer(torch.empty(rows, columns, dtype=torch.int8))
+        self.codes: Tensor = nn.Buffer(torch.empty(rows, columns, dtype=torch.int8))
         self.scales = nn.Buffer(torch.empty((rows, columns)[axis], dtype=dtype))
 
     def dense(self) -> Tensor:
@@ -273,8 +281,8 @@ class Int4Matrix(RepackedMatrix):
         # The kernel computes (code − 8) · scale + offset. Keeping the offsets would cost a byte per group.
         offsets = (8 - self.zeros.to(x.dtype)) * self.scales
         groups = torch.stack([self.scales.T, offsets.T], -1)
-        multiply = torch._weight_int4pack_mm_for_cpu if x.is_cpu else torch._weight_int4pack_mm
-        y = multiply(x.reshape(-1, self.columns).contiguous(), self.ready, INT4_GROUP, groups)
+        kernel = torch._weight_int4pack_mm_for_cpu if x.is_cpu else torch._weight_int4pack_mm
+        y = kernel(x.reshape(-1, self.columns).contiguous(), self.ready, INT4_GROUP, groups)
         return y.view(*x.shape[:-1], self.rows)
 
     def by_head(self, x: Tensor) -> Tensor:
@@ -312,7 +320,7 @@ class SparseMatrix(RepackedMatrix):
 
 def build_matrix(spec: dict[str, Any], rows: int, columns: int, dtype: torch.dtype) -> Matrix:
     options = dict(spec)
-    kinds: dict[str, type[Matrix]] = {
+    kinds: dict[str, Callable[..., Matrix]] = {
         "float": FloatMatrix,
         "int8": Int8Matrix,
         "mixed": MixedMatrix,

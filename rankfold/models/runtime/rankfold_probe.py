@@ -183,7 +183,7 @@ class _Probe:
 
     def _rotations(self) -> Iterator[Rotation | None]:
         yield None
-        rotate = self.code.get("apply_rotary_pos_emb")
+        rotate: Any = self.code.get("apply_rotary_pos_emb")
         for (angles, args, kwargs), in_part in product(self.rotaries if rotate else [], (False, True)):
             # A further axis of positions places an image's patches; the cache keeps one per token.
             if all(
@@ -196,13 +196,14 @@ class _Probe:
                 yield Rotation(angles, rest, named, rotate, in_part)
 
     def _key_recipe(self, keys: Tensor) -> KeyRecipe:
+        positions: Any = self.kwargs.get("position_ids")  # without them, only a recipe with no rotation fits
         norms = [(None, ""), *product(self.norms, NORM_STAGES)]
         for rotation, (norm, stage) in product(self._rotations(), norms):
             recipe = KeyRecipe(keys.shape[1], norm, stage, rotation)
             with suppress(
                 AttributeError, IndexError, RuntimeError, TypeError, ValueError
             ):  # shapes that do not fit
-                if _same(keys, recipe(self.projected["k_proj"], self.kwargs.get("position_ids"))):
+                if _same(keys, recipe(self.projected["k_proj"], positions)):
                     break
         else:
             raise _Unsuited('does more to its keys than a norm and a rotation by position (try "v")')
