@@ -236,6 +236,8 @@ def write_tasks(folder):
         },
         "writing": {
             "output_type": "generate_until",
+            "num_fewshot": 2,
+            "fewshot_split": "test",
             "doc_to_text": "{{text}}",
             "generation_kwargs": {"until": WORDS[20:40], "max_gen_toks": 8, "do_sample": False},
             "metric_list": [{"metric": "exact_match"}],
@@ -271,6 +273,9 @@ def test_task_scores_equal_the_harness_own(engine, models, tmp_path, monkeypatch
         }
         assert expected
         assert {key: scores[name][key] for key in expected} == pytest.approx(expected, rel=1e-4)
-    texts = [[item.resps for item in t.loaded["tasks"]["writing"].instances] for t in (tasks, theirs)]
+    texts = [
+        [(item.args[0], *item.resps) for item in t.loaded["tasks"]["writing"].instances]
+        for t in (tasks, theirs)
+    ]
     assert texts[0] == texts[1]
-    assert len({len(text.split()) for (text,) in texts[0]}) > 1
+    assert len({len(text.split()) for _, text in texts[0]}) > 1

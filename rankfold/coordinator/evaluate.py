@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 from rankfold.coordinator.context import Context
 from rankfold.coordinator.engine import Engine
 from rankfold.coordinator.keys import model_key
-from rankfold.coordinator.resources import Workload, footprint
+from rankfold.coordinator.resources import LIBRARIES, SLACK, Workload
 from rankfold.coordinator.windows import overlap
 from rankfold.errors import InputError, RankfoldError
 from rankfold.models.checkpoint import Checkpoint
@@ -36,29 +36,34 @@ class Comparison:
 
 
 @dataclass(frozen=True, kw_only=True)
-class _PairedWorkload(Workload):
-    """Two models take turns in the layers, and meet at the head."""
-
-    reference: Workload
+class _Scoring(Workload):
+    reference: Workload | None = None  # takes its turn in the layers, and is met at the head
+    occupied: int = 0  # by more than the usual libraries, such as the harness and its data
 
     def reading(self) -> int:
-        return max(super().reading(), self.reference.reading())
+        return max(super().reading(), self.reference.reading() if self.reference else 0)
 
     def sweeping(self, tokens: int) -> int:
-        return max(super().sweeping(tokens), self.reference.sweeping(tokens))
+        other = self.reference.sweeping(tokens) if self.reference else 0
+        return max(super().sweeping(tokens), other) + self.occupied
 
     def at_the_head(self, rows: int) -> int:
-        return super().at_the_head(rows) + self.reference.at_the_head(rows)
+        other = self.reference.at_the_head(rows) if self.reference else 0
+        return super().at_the_head(rows) + other + self.occupied
 
 
-def _begin(engine: Engine, workload: Workload, dtype: torch.dtype, tokens: Tensor) -> None:
-    for seat in engine.seats(len(tokens)):
-        if seat.cap and seat.cap < (needed := footprint(workload, seat).least_host):
-            raise InputError(
-                f"memory: a worker needs {show_bytes(needed)} to score {workload.length} tokens at once with "
-                f"this model, and the cap is {show_bytes(seat.cap)}; raise it, or lower the length"
-            )
-    engine.begin(workload, dtype, tokens)
+def _begin(engine: Engine, workload: _Scoring, dtype: torch.dtype, tokens: Tensor) -> None:
+    cap, on_host = engine.cluster.memory, engine.pool.device == "cpu"
+    resident = max(LIBRARIES, *(host.resident for host in engine.hosts))
+    needed = resident + SLACK + workload.reading() + on_host * workload.working(workload.length, 16)
+    if cap and cap < needed:
+        raise InputError(
+            f"memory: a worker needs {show_bytes(needed)} to score {workload.length} tokens at once with "
+            f"this model, and the cap is {show_bytes(cap)}; raise it, or lower the length"
+        )
+    # A job's batches must not depend on what is resident, or a resumed run would not repeat.
+    occupied = int(resident - LIBRARIES) if on_host and engine.store is None else 0
+    engine.begin(replace(workload, occupied=occupied), dtype, tokens)
 
 
 def _forward(engine: Engine, checkpoint: Checkpoint, advance: Callable[[str], None]) -> None:
@@ -86,7 +91,7 @@ def perplexities(
     pool, tokens = engine.pool, torch.cat(list(corpora.values()))
     dtype = engine.compute_dtype(checkpoint.dtype, gradients=False)
     with engine.stage("evaluate", checkpoint.depth, label) as advance:
-        _begin(engine, Workload(checkpoint, structure, tokens.shape[1], dtype.itemsize), dtype, tokens)
+        _begin(engine, _Scoring(checkpoint, structure, tokens.shape[1], dtype.itemsize), dtype, tokens)
         _forward(engine, checkpoint, advance)
         shards = pool.fetch(
             pool.call_all(scoring.window_losses, checkpoint.depth, pool.share(checkpoint.head()))
@@ -106,7 +111,7 @@ def comparisons(
     pool, tokens = engine.pool, torch.cat(list(corpora.values()))
     dtype, other_dtype = (engine.compute_dtype(c.dtype, gradients=False) for c in (checkpoint, reference))
     other = Workload(reference, reference_structure, tokens.shape[1], other_dtype.itemsize)
-    workload = _PairedWorkload(checkpoint, structure, tokens.shape[1], dtype.itemsize, reference=other)
+    workload = _Scoring(checkpoint, structure, tokens.shape[1], dtype.itemsize, reference=other)
     with engine.stage("evaluate", checkpoint.depth + reference.depth, "compare") as advance:
         _begin(engine, workload, dtype, tokens)
         _forward(engine, checkpoint, advance)
@@ -148,7 +153,7 @@ def likelihoods(
     dtype = engine.compute_dtype(checkpoint.dtype, gradients=False)
     with engine.stage("evaluate", checkpoint.depth, "score requests") as advance:
         # The longest input sets the workers' limits; then each is given its own.
-        workload = Workload(checkpoint, structure, len(inputs[0]), dtype.itemsize)
+        workload = _Scoring(checkpoint, structure, len(inputs[0]), dtype.itemsize)
         _begin(engine, workload, dtype, torch.tensor(inputs[:1]))
         for rank, shard in enumerate(shards):
             pool.send(rank, scoring.take_inputs, shard)

@@ -1,10 +1,18 @@
 """For generation: which worker runs which layers, which of them it holds, and how large a batch can be."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 
 from rankfold.coordinator.engine import Engine
-from rankfold.coordinator.resources import LIBRARIES, SLACK, USABLE, Workload, choose_limits, host_allowance
+from rankfold.coordinator.resources import (
+    LIBRARIES,
+    SLACK,
+    USABLE,
+    Seat,
+    Workload,
+    choose_limits,
+    host_allowance,
+)
 from rankfold.errors import InputError
 from rankfold.models.decoding import CacheShape
 from rankfold.units import show_bytes
@@ -48,12 +56,16 @@ def _loaded_bytes(workload: Workload, names: list[str]) -> int:
     )
 
 
-def _room(engine: Engine, workload: Workload, rank: int) -> float:
-    host, nodes = engine.hosts[rank], engine.pool.nodes
-    allowance = host_allowance(host, engine.cluster.memory, nodes.count(nodes[rank]))
-    return (
-        USABLE * host.device_memory or allowance - max(LIBRARIES, host.resident) - SLACK - workload.reading()
-    )
+def _room(workload: Workload, seat: Seat) -> float:
+    if seat.host.device_memory:
+        return USABLE * seat.host.device_memory
+    allowance = host_allowance(seat.host, seat.cap, seat.neighbours)
+    return allowance - max(LIBRARIES, seat.host.resident) - SLACK - workload.reading()
+
+
+def _working(workload: Workload, demand: Demand, tokens: int, logit_rows: int) -> int:
+    masks = 5 * tokens * demand.prompt
+    return workload.working(tokens, logit_rows) + masks
 
 
 def _row_bytes(workload: Workload, demand: Demand, span: range) -> int:
@@ -61,14 +73,16 @@ def _row_bytes(workload: Workload, demand: Demand, span: range) -> int:
     cache = sum(shape.per_token for shape in shapes) * length
     # Attention may copy one layer's keys and values for every query head.
     passing = 2 * length * max(width, *(shape.per_token for shape in shapes)) + 3 * demand.prompt * width
-    whole_prompt = demand.recurrent * demand.prompt * workload.per_token()
-    return (cache + passing) * workload.value_bytes + 4 * sum(shape.fixed for shape in shapes) + whole_prompt
+    smallest_piece = (demand.prompt if demand.recurrent else 2) * workload.per_token()
+    return (
+        (cache + passing) * workload.value_bytes + 4 * sum(shape.fixed for shape in shapes) + smallest_piece
+    )
 
 
 def place(engine: Engine, workload: Workload, demand: Demand, halvings: int) -> Placement:
     """`workload.length` is that of the longest finished sequence."""
-    checkpoint, nodes, cap = workload.checkpoint, engine.pool.nodes, engine.cluster.memory
-    count = min(len(nodes), checkpoint.depth)
+    checkpoint, cap = workload.checkpoint, engine.cluster.memory
+    count = min(engine.pool.size, checkpoint.depth)
     spans = [range(*ends) for ends in pairwise(checkpoint.depth * rank // count for rank in range(count + 1))]
     layers = [
         _loaded_bytes(
@@ -79,14 +93,24 @@ def place(engine: Engine, workload: Workload, demand: Demand, halvings: int) -> 
     outer = [_loaded_bytes(workload, checkpoint.outer_names()) * (r in (0, count - 1)) for r in range(count)]
     wanted = max(1, min(demand.sequences, _MOST_ROWS[engine.pool.device] * count) >> halvings)
 
-    limits, rooms = [], []
-    for rank in range(count):
-        limits.append(choose_limits(workload, engine.hosts[rank], cap, nodes.count(nodes[rank]), halvings))
-        tokens = min(limits[rank].micro_batch_tokens, wanted * demand.prompt)
-        masks = 5 * tokens * demand.prompt
-        working = workload.working(tokens, min(limits[rank].logit_rows, wanted)) + masks
-        rooms.append((_room(engine, workload, rank) - working) / 2**halvings)
     per_row = [_row_bytes(workload, demand, span) for span in spans]
+
+    limits, rooms = [], []
+    for rank, seat in enumerate(engine.seats(0)[:count]):
+        room = _room(workload, seat)
+        most = choose_limits(workload, seat.host, seat.cap, seat.neighbours, halvings)
+        tokens, logit_rows = (
+            min(most.micro_batch_tokens, wanted * demand.prompt),
+            min(most.logit_rows, wanted),
+        )
+        # Temporaries get a quarter of what one sequence leaves; the rest is for more sequences and weights.
+        least = _working(workload, demand, 1, 1)
+        while max(tokens, logit_rows) > 1 and (
+            _working(workload, demand, tokens, logit_rows) - least > (room - least - per_row[rank]) / 4
+        ):
+            tokens, logit_rows = max(1, tokens // 2), max(1, logit_rows // 2)
+        limits.append(replace(most, micro_batch_tokens=tokens, logit_rows=logit_rows))
+        rooms.append((room - _working(workload, demand, tokens, logit_rows)) / 2**halvings)
 
     def rows_beside(weights: list[int]) -> int:
         return min(wanted, *(int((rooms[r] - weights[r]) // per_row[r]) for r in range(count)))
@@ -102,7 +126,7 @@ def place(engine: Engine, workload: Workload, demand: Demand, halvings: int) -> 
         needed = cap + max(per_row[r] - rooms[r] for r in range(count))
         raise InputError(
             f"memory: {show_bytes(cap)} is too little to generate {workload.length} tokens with this model; "
-            f"allow at least {show_bytes(1.01 * needed)}"
+            f"allow at least {show_bytes(1.02 * needed)}"
         )
     rows = max(1, rows)
     left = [rooms[r] - rows * per_row[r] for r in range(count)]

@@ -79,7 +79,7 @@ class StreamedLM(TemplateLM):  # type: ignore[misc]
             )
             for request in requests
         ]
-        windows = [(None, *make_disjoint_window(window)) for text in texts for window in text]
+        windows: list[Any] = [(None, *make_disjoint_window(window)) for text in texts for window in text]
         scores = iter(self._loglikelihood_tokens(windows))
         return [sum(score for score, _ in islice(scores, len(text))) for text in texts]
 

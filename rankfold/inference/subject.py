@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from functools import cached_property
+from typing import Any
 
 import torch
 
@@ -38,7 +39,7 @@ class Subject:
             ]
         except (ValueError, AttributeError) as error:
             raise InputError(f"model: cannot read {path}: {error}") from None
-        ids = next((ids for ids in (*stated, self.tokenizer.eos_token_id) if ids is not None), [])
+        ids: Any = next((ids for ids in (*stated, self.tokenizer.eos_token_id) if ids is not None), [])
         return frozenset(ids if isinstance(ids, list) else [ids])
 
     def checked(self, tokens: list[int]) -> list[int]:

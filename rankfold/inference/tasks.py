@@ -55,10 +55,10 @@ def _manager(names: list[str], files: list[str]) -> Any:
     # Indexing all of the harness's thousands of tasks takes long.
     known = all(name in LOCAL_TASKS for name in names)
     root = Path(lm_eval.tasks.__file__).parent
-    paths = [*files, *(root / LOCAL_TASKS[name].definition for name in names if known)]
+    paths = [*map(Path, files), *(root / LOCAL_TASKS[name].definition for name in names if known)]
     with _in_harness("list the tasks"):
         manager = lm_eval.tasks.TaskManager(
-            include_path=sorted({Path(path).parent for path in paths}), include_defaults=not known
+            include_path=sorted({path.parent for path in paths}), include_defaults=not known
         )
     for name in names:
         if name not in manager.all_tasks:

@@ -89,7 +89,7 @@ class Decoding:
         tokens = feed.tokens[:, start : start + feed.chunk].to(device)
         positions = torch.arange(seen + tokens.shape[1], device=device) - feed.padding.to(device)[:, None]
         count = _Count(self._model.model.config, seen)
-        inputs = {"cache" if "cache" in self._accepted else "past_key_values": count}
+        inputs: dict[str, Any] = {"cache" if "cache" in self._accepted else "past_key_values": count}
         if "position_ids" in self._accepted:
             inputs["position_ids"] = positions[:, seen:].clamp_min(0)
         hidden, calls = self._model.record(
