@@ -69,9 +69,7 @@ def load_rows(work):
 
 
 def print_table(rows):
-    print(
-        "| Job | keep | Seed | Of the budget | Model, MB | Perplexity | Dense |\n|---|---|---|---|---|---|---|"
-    )
+    print("| Job | keep | Seed | Of the budget | Model, MB | Perplexity | Dense |\n" + "|---" * 7 + "|")
     for row in rows:
         report, sizes = row["report"], row["report"]["bytes"]
         scores = [

@@ -105,6 +105,10 @@ class Job(Section):
             )
         if self.precision != "source" and self.options.get("form") == "pivot":
             raise ValueError("the pivot form magnifies rounding errors, so it needs `precision: source`")
+        if self.kv_keep and recipe.qkv == "tucker":
+            raise ValueError(
+                f"`kv_keep` sets the ranks of K and V, which `{self.method}` joins in one tensor"
+            )
         if self.refine and self.precision == "int4":
             raise ValueError("`refine` cannot move weights that are rounded to int4; drop one of the two")
         if (self.refine or self.precision == "int4") and self.options.get("sequential") is False:
@@ -124,6 +128,13 @@ class Job(Section):
     @property
     def target_patterns(self) -> list[str]:
         return self.targets or ["attention" if self.method in ("ftc", "seq-svd") else "all"]
+
+    @property
+    def outputs(self) -> list[str]:
+        """One checkpoint's location for each budget."""
+        if isinstance(self.keep, list):
+            return [f"{self.output.rstrip('/')}/keep-{keep}" for keep in self.keep]
+        return [self.output]
 
     @property
     def store_location(self) -> str:

@@ -15,9 +15,10 @@ import tempfile
 import time
 from collections import Counter
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
-from processes import Command, is_alive, markers, wait_for
+from processes import Command, is_alive, markers, wait_for, wait_until_gone
 from tiny import save_model, shard_bytes, write_corpus, write_job
 
 from rankfold.status import Position
@@ -65,21 +66,17 @@ class Chaos:
             published.update(current)
             return len(published)
 
+        def has_reached(command, moment):
+            working = len(set(command.workers().values()) - killed) == 2
+            return not command.running or (working and count_published() >= moment)
+
         command, killed = self.start(kind, name), set()
         try:
             for victim, moment in zip(
                 victims, sorted(self.random.sample(range(artifacts), len(victims))), strict=True
             ):
                 delay, rank = self.random.uniform(0, 0.2), self.random.randrange(2)
-                wait_for(
-                    lambda: (
-                        not command.running  # noqa: B023
-                        or (
-                            len(set(command.workers().values()) - killed) == 2 and count_published() >= moment
-                        )
-                    ),
-                    "the next moment",
-                )
+                wait_for(partial(has_reached, command, moment), "the next moment")
                 time.sleep(delay)
                 family, worker = command.family(), command.workers().get(rank)
                 if not any(member.pid == worker and is_alive(member) for member in family):
@@ -91,7 +88,7 @@ class Chaos:
                 killed.add(worker)
                 if victim == "coordinator":
                     command.process.wait()
-                    wait_for(lambda: not any(map(is_alive, family)), "its processes to end", 90)  # noqa: B023
+                    wait_until_gone(family)
                     command = self.start(kind, name)
             command.finish()
         finally:

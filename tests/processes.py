@@ -38,6 +38,10 @@ def is_alive(process):
         return False
 
 
+def wait_until_gone(processes):
+    wait_for(lambda: not any(map(is_alive, processes)), "every process to end", 90)
+
+
 class Command:
     def __init__(self, log, *args, prefix=(), **popen):
         self.log_path = Path(log)
@@ -90,7 +94,7 @@ def loopback_only():
 
 
 def peak_usage(log, *args, scratch=None):
-    """Runs a command, and returns its peak resident bytes and the largest size of its unnamed scratch files."""
+    """Runs a command; returns its peak resident bytes and the peak size of its scratch files."""
     resident = spilled = 0
     with Command(log, *args) as command:
         while command.running:

@@ -34,9 +34,9 @@ def test_a_dense_export_is_a_stock_checkpoint_with_the_same_logits(job, tmp_path
     )
 
 
-@pytest.mark.parametrize("family", ["qwen2", "gpt_neox"])
+@pytest.mark.parametrize("family", ["llama", "gpt_neox"])
 def test_compressed_tensors_loads_an_untruncated_int4_result(job, tmp_path, family):
-    source = save_model(tmp_path / "model", family, intermediate_size=192)
+    source = save_model(tmp_path / "model", family, intermediate_size=192, attention_bias=True)
     rankfold.run(job(model=source, precision="int4", keep=0.3, exclude=["layers.1.mlp"]))
     assert export(tmp_path / "out", tmp_path / "packed").exit_code == 0
     assert any(name.endswith("weight_packed") for name in tensors_of(tmp_path / "packed"))

@@ -69,7 +69,7 @@ def test_file_size_and_resident_bytes_are_within_one_percent_of_the_plan(job, tm
     assert sum(path.stat().st_size for path in (tmp_path / "out").iterdir()) <= planned.folder
     model = rankfold.load(tmp_path / "out")
     held = [*model.parameters(), *(buffer for name, buffer in model.named_buffers() if "rotary" not in name)]
-    resident = sum({t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in held}.values())
+    resident = sum(tensor.nbytes for tensor in held)
     assert resident == pytest.approx(planned.resident, rel=0.01)
 
 
@@ -101,8 +101,8 @@ def test_a_cache_budget_bounds_the_ranks_of_k_and_v(job, tmp_path, method):
         for name, spec in forms_of(tmp_path / "out").items()
         if name.endswith(("k_proj", "v_proj"))
     ]
-    assert len(ranks) == 4
-    assert 0.2 * 4 * 32 <= sum(ranks) <= 0.25 * 4 * 32
+    assert len(ranks) == 4  # and each of the two keys carries its position in three values
+    assert 0.2 * 4 * 32 <= sum(ranks) + 2 * 3 <= 0.25 * 4 * 32
     assert 0.98 * report.bytes.targets_budget <= report.bytes.targets_after <= report.bytes.targets_budget
 
 

@@ -84,13 +84,14 @@ def test_a_live_lease_is_refused_and_a_dead_one_is_taken_over(bucket, monkeypatc
         assert second.folder.names("lease")[-1] == "00000002"
 
 
-def test_a_server_that_has_gone_is_retried_and_then_named(job, bucket, monkeypatch, caplog):
+def test_a_server_that_has_gone_is_retried_and_then_named(job, bucket, monkeypatch):
     gone = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
     gone.start()
     monkeypatch.setenv("AWS_ENDPOINT_URL", "http://{}:{}".format(*gone.get_host_and_port()))
     gone.stop()
     monkeypatch.setattr(folders, "RETRY_SECONDS", (0, 0))
-    monkeypatch.setattr(logging.getLogger("rankfold"), "propagate", True)
+    warnings = []
+    monkeypatch.setattr(folders.log, "warning", lambda *args: warnings.append(args))
     with pytest.raises(rankfold.InputError, match="store: cannot use s3://"):
         rankfold.run(job(store=f"s3://{bucket.name}/store"))
-    assert caplog.text.count("trying again") == 2
+    assert len(warnings) == 2

@@ -5,7 +5,7 @@ import os
 import signal
 
 import pytest
-from processes import Command, is_alive, markers, wait_for
+from processes import Command, markers, wait_until_gone
 from tiny import save_model, shard_bytes, write_job
 from typer.testing import CliRunner
 
@@ -63,4 +63,4 @@ def test_a_stopped_worker_is_replaced_and_sigterm_leaves_no_process(job, deep, t
         command.process.terminate()
         command.finish(status=1)
     assert "the same command resumes" in command.log
-    wait_for(lambda: not any(map(is_alive, family)), "every process to end", 20)
+    wait_until_gone(family)

@@ -21,7 +21,7 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON."
 Trust = Annotated[bool, typer.Option("--trust-remote-code", help="Run the model's own code.")]
 Workers = Annotated[int | None, typer.Option(help="Default: one per GPU, else 1.")]
 Address = Annotated[str | None, typer.Option(help="A running Ray cluster. Default: this machine.")]
-Device = Annotated[str, typer.Option(help="auto, cpu or cuda.")]
+Device = Annotated[str | None, typer.Option(help="auto, cpu or cuda. Default: auto.")]
 Memory = Annotated[str | None, typer.Option(help="Cap on a worker's host memory, such as 16GB.")]
 
 

@@ -7,10 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
-from rankfold.cli.common import Address, AsJson, Memory, Model, Trust, Workers, reported, show
+from rankfold.cli.common import Address, AsJson, Device, Memory, Model, Trust, Workers, reported, show
 from rankfold.errors import InputError
-
-Device = Annotated[str | None, typer.Option(help="auto, cpu or cuda. Default: auto.")]
 
 _TEXT_MEASURES = {
     "perplexity": "perplexity",

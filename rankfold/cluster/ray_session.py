@@ -72,6 +72,8 @@ def ray_session(address: str | None, workers: int, gpus: int, object_bytes: int)
         AuthenticationTokenLoader.instance().reset_cache()
         stack.callback(AuthenticationTokenLoader.instance().reset_cache)
         stack.callback(ray.shutdown)
+        # Steps that waited on a lost worker fail too, and the first failure has been dealt with.
+        stack.enter_context(patch.dict(os.environ, RAY_IGNORE_UNHANDLED_ERRORS="1"))
         with _own_signal_handler():
             if address is None:
                 _start_private(home, workers, gpus, object_bytes)

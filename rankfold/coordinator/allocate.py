@@ -3,10 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import torch
-
+from rankfold.coordinator.cache_budget import CacheBudget
 from rankfold.coordinator.context import Context
-from rankfold.coordinator.plan import Budget, Plan
+from rankfold.coordinator.plan import Budget
 from rankfold.methods import allocation
 from rankfold.methods.allocation import Ladder, Offer
 from rankfold.models.checkpoint import Tensors
@@ -43,25 +42,19 @@ def _offer_maker(context: Context) -> MakeOffer:
     return lambda name, ladder: offer(ladder, spectra[name])
 
 
-def _cache_ceilings(plan: Plan, make_offer: MakeOffer) -> dict[str, int]:
-    """The highest rung of each K and V: the same allocation, with cache width in place of bytes."""
-    if not plan.job.kv_keep:
-        return {}
-    ladders, offers = plan.ladders(), []
-    for name in plan.cached:
-        ranks = ladders[name].ranks
-        widths = torch.cat([torch.tensor([plan.matrices[name].m]), ranks[1:]])
-        offers.append(make_offer(name, Ladder(ranks, widths)))
-    room = int(plan.job.kv_keep * sum(plan.matrices[name].m for name in plan.cached))
-    return dict(zip(plan.cached, allocation.allocate(offers, room), strict=True))
+def _highest_ranks(cache: CacheBudget, make_offer: MakeOffer) -> dict[str, int]:
+    """For each K and V: the same allocation, with cache width in place of bytes."""
+    rungs = allocation.allocate([make_offer(*item) for item in cache.ladders.items()], cache.room)
+    return {
+        name: int(ladder.ranks[rung])
+        for (name, ladder), rung in zip(cache.ladders.items(), rungs, strict=True)
+    }
 
 
 def _compute(context: Context, budget: Budget) -> Artifact:
     plan, make_offer = context.plan, _offer_maker(context)
-    ceilings = _cache_ceilings(plan, make_offer)
-    offers = [
-        make_offer(name, ladder).below(ceilings.get(name, 0)) for name, ladder in plan.ladders().items()
-    ]
+    highest = _highest_ranks(plan.cache, make_offer) if plan.cache else {}
+    offers = [make_offer(name, ladder).up_to(highest.get(name)) for name, ladder in plan.ladders().items()]
     shares, cost = {}, 0.0
     rungs = allocation.allocate(offers, plan.truncation_bytes(budget))
     for (name, member), offer, rung in zip(plan.matrices.items(), offers, rungs, strict=True):

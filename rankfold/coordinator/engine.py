@@ -34,7 +34,7 @@ class Engine:
     ) -> None:
         self.cluster, self.store, self.progress = cluster, store, progress
         self._object_bytes = object_bytes
-        self._halvings = 0
+        self.halvings = 0  # of the micro-batch, one for each time a device ran out of memory
 
     def __enter__(self) -> Self:
         return self
@@ -77,7 +77,7 @@ class Engine:
         pool, strides = self.pool, []
         blueprint, shared = workload.checkpoint.blueprint, pool.share(tokens)
         for rank, seat in enumerate(self.seats(len(tokens))):
-            limits = choose_limits(workload, seat.host, seat.cap, seat.neighbours, self._halvings)
+            limits = choose_limits(workload, seat.host, seat.cap, seat.neighbours, self.halvings)
             strides.append(choose_stride(workload, seat, limits))
             pool.send(rank, Worker.begin, blueprint, dtype, shared, seat.shard, limits)
         pool.send_all(sweep.embed, pool.share(workload.checkpoint.stem()))
@@ -126,7 +126,7 @@ class Engine:
 
     def _mend(self, error: Exception) -> None:
         if isinstance(error, DeviceMemoryError):
-            self._halvings += 1
+            self.halvings += 1
         remedy = (
             "halving the micro-batch" if isinstance(error, DeviceMemoryError) else "going on from the store"
         )

@@ -13,7 +13,6 @@ from rankfold.cluster.pool import Handle, Pool
 from rankfold.coordinator.engine import Engine
 from rankfold.coordinator.placement import Demand, Placement, place
 from rankfold.coordinator.resources import Workload
-from rankfold.errors import DeviceMemoryError
 from rankfold.models.checkpoint import Checkpoint
 from rankfold.models.decoding import Feed, cache_shapes
 from rankfold.models.structure import Structure
@@ -127,13 +126,14 @@ def generate(
     """The new tokens of each prompt. After a lost worker, only the unfinished batches start again."""
     shapes = cache_shapes(checkpoint.blueprint)
     finished: dict[int, list[int]] = {prompt.number: [] for prompt in prompts if not prompt.new_tokens}
-    halvings = 0
 
-    def write(todo: list[Prompt]) -> None:
+    def write() -> None:
+        if not (todo := [prompt for prompt in prompts if prompt.number not in finished]):
+            return
         pool, dtype = engine.pool, engine.compute_dtype(checkpoint.dtype, gradients=False)
         length = max(len(prompt.tokens) + prompt.new_tokens for prompt in todo)
         demand = Demand(len(todo), max(len(prompt.tokens) for prompt in todo), shapes)
-        placement = place(engine, Workload(checkpoint, structure, length, dtype.itemsize), demand, halvings)
+        placement = place(engine, Workload(checkpoint, structure, length, dtype.itemsize), demand)
         chunk = None if demand.recurrent else min(limits.micro_batch_tokens for limits in placement.limits)
         waiting = deque(
             _Batch(group, sampling.seed, chunk) for group in _groups(todo, placement.rows, length)
@@ -157,14 +157,5 @@ def generate(
             for rank in {0, len(placement.spans) - 1}:
                 pool.send(rank, generation.hold_outer, {})
 
-    def attempt() -> None:
-        nonlocal halvings
-        try:
-            if todo := [prompt for prompt in prompts if prompt.number not in finished]:
-                write(todo)
-        except DeviceMemoryError:
-            halvings += 1
-            raise
-
-    engine.persist(attempt)
+    engine.persist(write)
     return [finished[prompt.number] for prompt in prompts]

@@ -79,9 +79,9 @@ def _row_bytes(workload: Workload, demand: Demand, span: range) -> int:
     )
 
 
-def place(engine: Engine, workload: Workload, demand: Demand, halvings: int) -> Placement:
+def place(engine: Engine, workload: Workload, demand: Demand) -> Placement:
     """`workload.length` is that of the longest finished sequence."""
-    checkpoint, cap = workload.checkpoint, engine.cluster.memory
+    checkpoint, cap, halvings = workload.checkpoint, engine.cluster.memory, engine.halvings
     count = min(engine.pool.size, checkpoint.depth)
     spans = [range(*ends) for ends in pairwise(checkpoint.depth * rank // count for rank in range(count + 1))]
     layers = [

@@ -8,6 +8,7 @@ from functools import cached_property
 
 import torch
 
+from rankfold.coordinator.cache_budget import cache_budget
 from rankfold.coordinator.resources import Workload
 from rankfold.coordinator.targets import select_targets
 from rankfold.errors import InputError
@@ -15,6 +16,7 @@ from rankfold.job import Job
 from rankfold.methods.allocation import Ladder, matmul_multiple
 from rankfold.methods.sizes import INDEX_BYTES, Encoding
 from rankfold.models.checkpoint import Checkpoint
+from rankfold.models.self_check import check_streaming
 from rankfold.models.structure import Group, Projection, Structure, find_structure
 from rankfold.models.writing import describing_files
 from rankfold.units import show_bytes
@@ -45,6 +47,7 @@ class Plan:
         self.checkpoint = Checkpoint(job.model, job.trust_remote_code, fetch)
         if self.checkpoint.blueprint.forms:
             raise InputError(f"model: {job.model} is compressed already; start from the original model")
+        check_streaming(self.checkpoint.blueprint)
         self.structure = find_structure(self.checkpoint.blueprint)
         self.targets = select_targets(job, self.structure, self.checkpoint.layer_path)
         self.length = window_length("calibration.length", job.calibration.length, self.structure)
@@ -63,7 +66,9 @@ class Plan:
         self.model_bytes = sum(self.checkpoint.sizes.values())
         self.budgets = list(self._budgets())
         self._check_reachable()
-        self.cached = self._cached_matrices() if job.kv_keep else []
+        self.cache = None
+        if job.kv_keep:
+            self.cache = cache_budget(job.kv_keep, self.structure, self.checkpoint.layer_path, self.ladders())
 
     @cached_property
     def matrices(self) -> dict[str, Projection]:
@@ -95,12 +100,10 @@ class Plan:
         if job.size is not None:
             size = min(job.size - self.other_bytes, self.target_bytes)
             yield Budget(job.output, size / self.target_bytes, size)
-        elif isinstance(job.keep, list):
-            for keep in job.keep:
-                yield Budget(f"{job.output.rstrip('/')}/keep-{keep}", keep, int(keep * self.target_bytes))
-        else:
-            assert job.keep is not None
-            yield Budget(job.output, job.keep, int(job.keep * self.target_bytes))
+        elif job.keep is not None:
+            keeps = job.keep if isinstance(job.keep, list) else [job.keep]
+            for output, keep in zip(job.outputs, keeps, strict=True):
+                yield Budget(output, keep, int(keep * self.target_bytes))
 
     def ladders(self) -> dict[str, Ladder]:
         floor = 0 if self.recipe.allocation == "uniform" else self.recipe.rank_floor
@@ -166,26 +169,6 @@ class Plan:
         )
         # Whole ranks can leave each member one short of its share.
         return (least + sum(member.m + member.n for member in group.members) * value_bytes) / dense
-
-    def _cached_matrices(self) -> list[str]:
-        """The K and V projections, whose ranks are the width of a latent cache."""
-        names = []
-        for index, layout in enumerate(self.structure.layouts):
-            for group in (group for group in layout.groups if group.heads):
-                if len(group.members) != 3 or self.is_tucker(group):
-                    raise InputError(
-                        "kv_keep: it needs K and V as matrices of their own, not fused or in one tensor"
-                    )
-                names += [self.checkpoint.prefix(index) + member.name for member in group.members[1:]]
-        if not names or not set(names) <= set(self.matrices):
-            raise InputError("kv_keep: every layer's K and V projections must be among the targets")
-        ladders = self.ladders()
-        least = sum(int(ladders[name].ranks[-1]) for name in names) / sum(
-            self.matrices[name].m for name in names
-        )
-        if self.job.kv_keep and self.job.kv_keep < least:
-            raise InputError(f"kv_keep: the smallest cache within reach is {math.ceil(1e3 * least) / 1e3:g}")
-        return names
 
     def _check_reachable(self) -> None:
         smallest = self.smallest()

@@ -24,7 +24,7 @@ SLACK = 130e6
 # Of a machine's or a GPU's memory, the share that we plan with.
 USABLE = 0.8
 # What an allocator that reuses blocks holds beyond the live ones, as a share of them.
-_HOLES = 0.4
+_HOLES = 0.3
 _MICRO_BATCH_TOKENS = {"cpu": 2048, "cuda": 16_384}
 _LOGIT_ROWS = {"cpu": 256, "cuda": 2048}
 
@@ -39,6 +39,7 @@ def statistics_bytes(group: Group, recipe: Recipe) -> int:
         wide = is_wide(member, recipe)
         side = member.m if wide else member.n
         values += packed_size(side) * (curvature + (wide and recipe.input_metric)) + side**2 * cross
+        values += member.m * curvature + member.n * wide
     return 4 * values
 
 
@@ -136,7 +137,7 @@ class Workload:
     def at_the_head(self, rows: int) -> int:
         vocabulary = self.structure.vocabulary
         return vocabulary * self.structure.width * self.value_bytes + rows * vocabulary * 4 * (
-            6 if self.backward else 3
+            4 if self.backward else 3
         )
 
     def solving(self) -> int:

@@ -99,23 +99,14 @@ def _held_out(job: Job) -> Corpora:
         return load_windows(plan, engine, store, model).evaluation
 
 
-def job_outputs(job: Job) -> list[str]:
-    locations = (
-        [f"{job.output.rstrip('/')}/keep-{keep}" for keep in job.keep]
-        if isinstance(job.keep, list)
-        else [job.output]
-    )
-    for location in locations:
-        if not Output(location).is_finished():
-            raise InputError(f"output: {location} holds no finished checkpoint; run the job first")
-    return locations
-
-
 def score_job(job: Job, exam: Exam) -> list[dict[str, Any]]:
     """Where the exam names no text, the job's own evaluation text serves."""
-    locations, results = job_outputs(job), []
+    for location in job.outputs:
+        if not Output(location).is_finished():
+            raise InputError(f"output: {location} holds no finished checkpoint; run the job first")
+    results = []
     corpora = _held_out(job) if job.evaluation and not exam.data else None
-    for location in locations:
+    for location in job.outputs:
         with Output(location).folder.on_disk(job.cluster.scratch) as path:
             subject = Subject(str(path), job.trust_remote_code)
             results.append({"model": location} | score_checkpoint(subject, exam, job.cluster, corpora))

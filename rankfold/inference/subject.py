@@ -13,6 +13,7 @@ from rankfold.coordinator.windows import check_vocabulary
 from rankfold.errors import InputError
 from rankfold.job import Cluster
 from rankfold.models.checkpoint import Checkpoint
+from rankfold.models.self_check import check_streaming
 from rankfold.models.structure import find_structure
 from rankfold.models.text import Text
 from rankfold.progress import Progress
@@ -21,6 +22,7 @@ from rankfold.progress import Progress
 class Subject:
     def __init__(self, name: str, trust_remote_code: bool = False) -> None:
         self.checkpoint = Checkpoint(name, trust_remote_code)
+        check_streaming(self.checkpoint.blueprint)
         self.structure = find_structure(self.checkpoint.blueprint)
         self.text = Text(self.checkpoint.source.folder, trust_remote_code)
         self.tokenizer = self.text.tokenizer

@@ -40,7 +40,8 @@ class Offer:
     costs: Tensor  # the harm of standing on each rung
     priorities: Tensor  # of each step down, never falling; the lowest goes first
 
-    def below(self, rung: int) -> "Offer":
+    def up_to(self, rank: int | None) -> "Offer":
+        rung = 0 if rank is None else int((self.ladder.ranks > rank).sum())
         ladder = Ladder(self.ladder.ranks[rung:], self.ladder.sizes[rung:])
         return Offer(ladder, self.costs[rung:], self.priorities[rung:])
 

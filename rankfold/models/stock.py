@@ -53,12 +53,12 @@ class CompressedTensorsLayout:
             if spec["form"] != "dense" or spec["matrix"]["type"] != "int4":
                 raise InputError(
                     f"{name} is truncated or not in int4, and compressed-tensors holds whole int4 matrices "
-                    "only; run the job with `precision: int4` and a budget that leaves full rank (see `plan`), "
+                    "only; run the job with `precision: int4` and a budget that leaves full rank, "
                     "or export with --dense"
                 )
             if not isinstance(module, nn.Linear) or module.in_features % INT4_GROUP:
                 raise InputError(
-                    f"compressed-tensors needs Linear modules whose input width is a multiple of {INT4_GROUP}, "
+                    f"compressed-tensors needs Linear modules with inputs in groups of {INT4_GROUP}, "
                     f"and {name} is not one; exclude it from the job, or export with --dense"
                 )
         others = [
