@@ -30,6 +30,9 @@ class _Loader(yaml.SafeLoader):
             seen.add(str(key.value))
         return super().construct_mapping(node, deep)
 
+    def construct_text(self, node: yaml.ScalarNode) -> str:
+        return node.value
+
     def construct_integer(self, node: yaml.ScalarNode) -> int | str:
         # YAML 1.1 reads `2:4` as 124 and `010` as 8; left as text, each field reads them as people do.
         return int(node.value) if re.fullmatch(r"-?(0|[1-9]\d{0,30})", node.value) else node.value
@@ -41,7 +44,7 @@ class _Loader(yaml.SafeLoader):
 
 _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_integer)
 _Loader.add_constructor("tag:yaml.org,2002:float", _Loader.construct_decimal)
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_text)
 
 
 def _check_plain(text: bytes | str) -> None:

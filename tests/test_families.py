@@ -106,9 +106,11 @@ def test_a_compressed_model_loads_as_it_was_fitted(job, model, corpus, method):
     assert compressed.dtype == dense.dtype
     assert 0.01 < distance(logits_of(compressed, run.tokens), logits_of(dense, run.tokens)) < 1
     student = Trace(compressed, run.tokens, run.report.matrices)
-    for name in run.report.matrices:
-        outputs = (student.x(name) @ matrix_of(model, name).T for model in (compressed, dense))
-        assert distance(*outputs) < 0.8, name
+    errors = [
+        distance(*(student.x(name) @ matrix_of(model, name).T for model in (compressed, dense)))
+        for name in run.report.matrices
+    ]
+    assert sum(errors) / len(errors) < 0.5
     whole = logits_of(rankfold.load(run.report.output, dtype=torch.float32), run.tokens[:2])
     assert distance(streamed_logits(run.report.output, run.tokens[:2]), whole) < 1e-4
 

@@ -94,6 +94,7 @@ def test_remapping_options_leave_the_calibration(job):
         ({"exclude": "k_proj"}, "statistics"),
         ({"keep": 0.5}, "allocation"),
         ({"keep": None, "size": "350kB"}, "allocation"),
+        ({"kv_keep": 0.5}, "allocation"),
         ({"precision": "int8"}, "allocation"),
         ({"precision": "remap"}, "allocation"),
         ({"method": "io-ftc"}, "fitted"),

@@ -9,6 +9,7 @@ from whole_model import Trace, distance, finish
 
 import rankfold
 from rankfold.coordinator import pipeline
+from rankfold.coordinator.engine import Engine
 from rankfold.methods import tucker
 from rankfold.workers.task import Share
 
@@ -112,6 +113,24 @@ def test_float16_with_activations_near_its_limit(job, near_overflow, fields):
     half = logits_of(compressed, run.tokens)
     assert distance(half, logits_of(compressed.float(), run.tokens)) < 0.02
     assert distance(half, trace.logits.detach()) < 1
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"method": "obd-llm"},
+        {"method": "io-ftc", "refine": True, "options": {"refine_steps": 2, "prune_rate": 1}},
+    ],
+    ids=["one shot", "sequential"],
+)
+def test_layers_that_compute_in_bfloat16_as_on_a_gpu_fit_as_well(job, tmp_path, monkeypatch, fields):
+    model, errors = save_model(tmp_path / "model", dtype=torch.bfloat16), []
+    for dtype in (torch.float32, torch.bfloat16):
+        monkeypatch.setattr(Engine, "compute_dtype", lambda *args, dtype=dtype, **kwargs: dtype)
+        run = finish(job(model=model, output=tmp_path / str(dtype), **fields))
+        dense, compressed = (logits_of(model, run.tokens) for model in run.models())
+        errors.append(distance(compressed, dense))
+    assert errors[1] == pytest.approx(errors[0], rel=0.05)
 
 
 AWKWARD = {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 12, "attention_bias": True}

@@ -60,7 +60,14 @@ class Keys:
         plan = self._plan
         spectra = [self.spectrum(index) for index in range(len(plan.targets))]
         size, encoding = plan.truncation_bytes(budget), asdict(plan.encoding)
-        return self._key("allocation", _AFTER_ALLOCATION, spectra=spectra, size=size, encoding=encoding, cache=plan.job.kv_keep)
+        return self._key(
+            "allocation",
+            _AFTER_ALLOCATION,
+            spectra=spectra,
+            size=size,
+            encoding=encoding,
+            cache=plan.job.kv_keep,
+        )
 
     def fitted(self, budget: Budget) -> dict[int, str]:
         """For each layer that has targets."""

@@ -125,8 +125,8 @@ def _trace(model: StreamedModel, index: int, start: Tensor) -> Layout:
     for name, module in layer.named_modules():
         if min(projection_shape(module) or (0,)) >= _NARROWEST:
             module.register_forward_hook(partial(note_call, name))
-    for name, block in layer.named_children():
-        block.register_forward_hook(partial(note_output, name))
+    for name, child in layer.named_children():
+        child.register_forward_hook(partial(note_output, name))
     saved: dict[int, int] = {}
     weights = {tensor.untyped_storage().data_ptr() for tensor in layer.state_dict().values()}
 
