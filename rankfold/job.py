@@ -34,6 +34,16 @@ def _share(value: Any) -> float:
 Bytes = Annotated[ByteSize, Field(gt=0)]
 
 
+def _recipe(method: Method, precision: Precision, refine: bool, options: dict[str, Any]) -> Recipe:
+    """The method's settings, adapted to `precision` and `refine`, then overridden by `options`."""
+    settings = dict(METHODS[method])
+    if precision != "source":
+        settings["form"] = "low-rank"
+    if precision == "int4" or refine:
+        settings["sequential"] = True
+    return Recipe(**settings | options)
+
+
 class Cluster(Section):
     workers: Count | None = None
     address: Text | None = None
@@ -86,7 +96,13 @@ class Job(Section):
     @field_validator("options")
     @classmethod
     def _valid_options(cls, options: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
-        recipe = Recipe(**METHODS[info.data.get("method", "auto")] | options)
+        fields = info.data
+        recipe = _recipe(
+            fields.get("method", "auto"),
+            fields.get("precision", "source"),
+            fields.get("refine", False),
+            options,
+        )
         return recipe.model_dump(include=set(options))
 
     @model_validator(mode="after")
@@ -117,13 +133,7 @@ class Job(Section):
 
     @property
     def recipe(self) -> Recipe:
-        """The method's settings, adapted to `precision` and `refine`, then overridden by `options`."""
-        settings = dict(METHODS[self.method])
-        if self.precision != "source":
-            settings["form"] = "low-rank"
-        if self.precision == "int4" or self.refine:
-            settings["sequential"] = True
-        return Recipe(**settings | self.options)
+        return _recipe(self.method, self.precision, self.refine, self.options)
 
     @property
     def target_patterns(self) -> list[str]:

@@ -6,7 +6,8 @@ from tiny import make_model, random_tokens
 
 from rankfold.models.blueprint import Blueprint
 from rankfold.models.runtime.rankfold_forms import install_forms, projection_shape
-from rankfold.models.runtime.rankfold_matrices import SparseMatrix, pack_bits
+from rankfold.models.runtime.rankfold_matrices import SparseMatrix
+from rankfold.models.runtime.rankfold_packing import pack_bits
 from rankfold.models.writing import describing_files
 
 GROUPS = {"k_proj": "q_proj", "v_proj": "q_proj", "up_proj": "gate_proj"}

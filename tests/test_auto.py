@@ -112,8 +112,7 @@ def refinable(job, corpus):
     "fields", [{}, {"method": "svd-llm", "precision": "int8", "keep": 0.15}], ids=["auto", "svd-llm in int8"]
 )
 def test_refinement_brings_the_model_closer_at_the_same_size(refinable, fields):
-    # On so few tokens the correction overfits the held-out sequences, and nothing could beat it there.
-    fields = fields | {"options": {"refine_steps": 16, "correction": "none", "sequential": True}}
+    fields = fields | {"options": {"refine_steps": 16, "sequential": True}}
     plain = finish(refinable(**fields))
     before = kl(plain)
     refined = finish(refinable(refine=True, **fields))

@@ -16,6 +16,7 @@ def export(*args):
     ("family", "fields"),
     [
         ("llama", {}),
+        ("mixtral", {"method": "svd"}),
         ("gpt2", {"method": "io-ftc", "options": {"prune_rate": 0.5}}),
         ("gpt2", {"method": "io-svd", "precision": "remap"}),
         ("gpt_neox", {"precision": "int4", "keep": 0.1}),
@@ -28,6 +29,7 @@ def test_a_dense_export_is_a_stock_checkpoint_with_the_same_logits(job, tmp_path
     stock = AutoModelForCausalLM.from_pretrained(tmp_path / "dense")
     assert type(stock).__module__.startswith("transformers.models")
     assert not list((tmp_path / "dense").glob("*.py"))
+    assert tensors_of(tmp_path / "dense").keys() == tensors_of(source).keys()
     assert (tmp_path / "dense" / "tokenizer.json").read_bytes() == (source / "tokenizer.json").read_bytes()
     torch.testing.assert_close(
         logits_of(stock), logits_of(rankfold.load(tmp_path / "out")), atol=1e-4, rtol=1e-4

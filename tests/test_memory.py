@@ -57,6 +57,7 @@ def test_the_cap_holds_below_the_checkpoints_size_and_depth_does_not_matter(job,
             {"hidden_size": 256, "intermediate_size": 3072, "dtype": torch.bfloat16},
             {"method": "auto"},
         ),
+        (2, 64, {"intermediate_size": 3072, "num_hidden_layers": 1}, {"precision": "int4", "keep": 0.1}),
         (2, 256, {"hidden_size": 192, "intermediate_size": 512, "vocab_size": 100_000}, {"method": "io-svd"}),
         (
             256,
@@ -65,7 +66,7 @@ def test_the_cap_holds_below_the_checkpoints_size_and_depth_does_not_matter(job,
             {"method": "obd-llm", "cluster": {"memory": "680MB"}},
         ),
     ],
-    ids=["wide", "large vocabulary", "spilling"],
+    ids=["wide", "int4", "large vocabulary", "spilling"],
 )
 def test_the_plan_is_at_least_the_peak_and_at_most_half_again(job, tmp_path, samples, length, shape, fields):
     plan, resident, spilled, stored = measure(job, tmp_path, samples, length, shape, **fields)

@@ -3,6 +3,7 @@ import json
 import shutil
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 from processes import markers
@@ -11,7 +12,8 @@ from typer.testing import CliRunner
 
 import rankfold
 from rankfold.cli import app
-from rankfold.errors import DamagedArtifactError, DeviceMemoryError
+from rankfold.coordinator import pipeline
+from rankfold.errors import DamagedArtifactError, DeviceMemoryError, WorkerLostError
 from rankfold.storage import folder as folders
 from rankfold.storage.disk import DiskFolder
 from rankfold.storage.store import Artifact, Store
@@ -185,3 +187,27 @@ def test_clean_leaves_what_is_not_ours(job, tmp_path):
     refused = runner.invoke(app, ["clean", path, f"store={tmp_path / 'papers'}"])
     assert refused.exit_code == 2
     assert (tmp_path / "papers" / "artifacts").exists()
+
+
+def test_a_recovery_does_not_count_used_memory_against_the_cap(job, monkeypatch):
+    forward, ballast = sweep.forward, []
+
+    def lost_once(worker, *args):
+        if not ballast:
+            ballast.append(torch.ones(100_000_000))
+            raise WorkerLostError("lost")
+        forward(worker, *args)
+
+    monkeypatch.setattr(sweep, "forward", lost_once)
+    (report,) = rankfold.run(job(cluster={"memory": psutil.Process().memory_info().rss + 350_000_000}))
+    assert ballast
+    assert report.bytes.targets_after <= report.bytes.targets_budget
+
+
+def test_a_file_that_is_edited_while_the_job_runs_is_not_overwritten(job, tmp_path, monkeypatch):
+    rankfold.run(job())
+    edited, fit = tmp_path / "out" / "generation_config.json", pipeline.fit
+    monkeypatch.setattr(pipeline, "fit", lambda *args: (edited.write_text("{}"), fit(*args)))
+    with pytest.raises(rankfold.InputError, match="was edited"):
+        rankfold.run(job(keep=0.5))
+    assert edited.read_text() == "{}"

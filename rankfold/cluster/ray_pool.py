@@ -43,6 +43,8 @@ def _own_errors() -> Iterator[None]:
         cause: BaseException = error
         while isinstance(cause, RayTaskError):
             cause = cause.cause
+        if getattr(cause, "actor_init_failed", False):
+            raise RankfoldError(f"a worker could not start: {str(cause).strip().splitlines()[-1]}") from None
         if isinstance(cause, RayActorError | ObjectLostError | ray.exceptions.OutOfMemoryError):
             raise WorkerLostError(f"a worker was lost: {str(cause).splitlines()[0]}") from None
         if isinstance(cause, RankfoldError | OSError):
@@ -57,7 +59,6 @@ class RayPool(Pool):
         super().__init__()
         self._cluster, self._make_state = cluster, make_state
         self._members: list[_Member] = []
-        self._checked_at = time.monotonic()
         with ExitStack() as stack:
             self.device, workers = choose_workers(cluster, torch.cuda.device_count())
             gpus = workers * (self.device == "cuda")
@@ -68,7 +69,7 @@ class RayPool(Pool):
                 self.device, workers = choose_workers(cluster, int(ray.cluster_resources().get("GPU", 0)))
             self._members = [self._hire() for _ in range(workers)]
             if absent := self._await_members(self._members):
-                kind = "GPU" if self.device == "cuda" else "CPU"
+                kind = self._resource
                 raise InputError(
                     f"cluster.workers: {len(absent)} of {workers} workers found no free {kind} in time; the "
                     f"cluster has {ray.cluster_resources().get(kind, 0):g}. Ask for fewer, or raise "
@@ -76,6 +77,10 @@ class RayPool(Pool):
                 )
             self._arrange()
             self._stack = stack.pop_all()
+
+    @property
+    def _resource(self) -> str:
+        return "GPU" if self.device == "cuda" else "CPU"
 
     def _hire(self) -> _Member:
         name = uuid.uuid4().hex
@@ -98,11 +103,10 @@ class RayPool(Pool):
                 log.info(
                     "worker %d is process %d on node %s", self._members.index(member), pid, member.node[:8]
                 )
-            free = ray.available_resources()
-            placed = ray.cluster_resources().get(
-                kind := "GPU" if self.device == "cuda" else "CPU", 0
-            ) - free.get(kind, 0)
-            allowance = limit + _START_SECONDS * (placed >= len(self._members))
+            taken = ray.cluster_resources().get(self._resource, 0) - ray.available_resources().get(
+                self._resource, 0
+            )
+            allowance = limit + _START_SECONDS * (taken >= len(self._members))
             if time.monotonic() - started > allowance:
                 break
             if waiting:
@@ -125,7 +129,6 @@ class RayPool(Pool):
         for member in self._members:
             if (heartbeat := actor.last_heartbeat(member.name)) != member.heartbeat:
                 member.heartbeat, member.heard_at = heartbeat, now
-        self._checked_at = now
         return [member for member in self._members if now - member.heard_at > self._cluster.timeout]
 
     def _wait(self, handles: Sequence[Handle], count: int) -> list[Handle]:
@@ -165,7 +168,7 @@ class RayPool(Pool):
             for reply in ray.wait(list(replies), timeout=actor.HEARTBEAT_SECONDS)[0]:
                 member = replies.pop(reply)
                 try:
-                    ray.get(reply)
+                    member.node, _ = ray.get(reply)
                 except RayError:
                     lost.append(member)
         replacements = []

@@ -3,6 +3,7 @@
 import logging
 import os
 import secrets
+import shutil
 import signal
 import site
 import tempfile
@@ -15,9 +16,12 @@ from unittest.mock import patch
 import psutil
 import ray
 from huggingface_hub.constants import HF_HOME
-from ray._raylet import AuthenticationTokenLoader
+from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
 from rankfold.errors import InputError
+from rankfold.units import show_bytes
+
+log = logging.getLogger(__name__)
 
 _QUIET = {"log_to_driver": False, "logging_level": logging.ERROR}
 
@@ -26,11 +30,19 @@ def _start_private(home: str, workers: int, gpus: int, object_bytes: int) -> Non
     # By default Ray listens on the routable address and, even with usage statistics off, asks the clouds'
     # metadata servers where it runs. It does not ask if it finds this file, nor without its API server.
     (Path(home) / "ray_bootstrap_config.yaml").write_text("{}")
+    object_bytes = min(object_bytes, psutil.virtual_memory().total // 4)
+    if Path("/dev/shm").is_dir() and shutil.disk_usage("/dev/shm").free < object_bytes:
+        log.warning(
+            "/dev/shm has less than the %s that the workers exchange, so they use the disk, slowly; in a "
+            "container, raise --shm-size",
+            show_bytes(object_bytes),
+        )
     environment = {
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
         "RAY_worker_niceness": "0",  # by default any other busy process starves the workers
+        "RAY_OBJECT_STORE_ALLOW_SLOW_STORAGE": "1",
         "HOME": home,
         "HF_HOME": HF_HOME,
         "PYTHONUSERBASE": site.getuserbase(),
@@ -45,7 +57,7 @@ def _start_private(home: str, workers: int, gpus: int, object_bytes: int) -> Non
             include_dashboard=False,
             num_cpus=workers,
             num_gpus=gpus,
-            object_store_memory=min(object_bytes, psutil.virtual_memory().total // 4),
+            object_store_memory=object_bytes,
             **_QUIET,
         )
 

@@ -22,7 +22,7 @@ class Allocation:
 
 
 def _spectra(context: Context, suffix: str) -> Tensors:
-    found = {}
+    found: Tensors = {}
     for index, groups in enumerate(context.plan.targets):
         if groups:
             stored = context.store.read(context.keys.spectrum(index), lambda name: name.endswith(suffix))

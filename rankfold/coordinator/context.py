@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
+import torch
+
 from rankfold.coordinator.engine import Engine
 from rankfold.coordinator.keys import Keys
 from rankfold.coordinator.plan import Plan
@@ -31,6 +33,7 @@ class Context:
             encoding=plan.encoding,
             dtype=plan.dtype,
             seed=plan.job.calibration.seed,
+            samples=len(self.windows.calibration),
             statistics_keys={group.name: self.keys.statistics(index, group) for group in groups},
             spectrum_key=self.keys.spectrum(index),
             shares={name: (shares or {})[prefix + name] for name in names},
@@ -39,7 +42,8 @@ class Context:
     def missing(self, keys: Mapping[int, str]) -> list[int]:
         return [index for index, key in keys.items() if not self.store.has(key)]
 
-    def begin(self) -> int:
+    def begin(self, with_guard: bool = False) -> int:
         """Starts a pass over the calibration windows; see `Engine.begin`."""
         dtype = self.engine.compute_dtype(self.plan.dtype, gradients=True)
-        return self.engine.begin(self.plan.workload(dtype), dtype, self.windows.calibration)
+        tokens = torch.cat([self.windows.calibration, self.windows.guard[: None if with_guard else 0]])
+        return self.engine.begin(self.plan.workload(dtype), dtype, tokens)

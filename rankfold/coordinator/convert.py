@@ -22,7 +22,7 @@ def convert(
     output.check()
     layout = make_layout(checkpoint)
     with Progress().bar("export", checkpoint.depth) as advance, output.staging("converted") as folder:
-        shards = ShardWriter(folder, checkpoint)
+        shards = ShardWriter(folder, checkpoint, hub_names=True)
         for index, weights in checkpoint.layers(range(checkpoint.depth)):
             shards.write_layer(index, restocked(layout, index, weights))
             advance(f"layer {index}")

@@ -117,12 +117,16 @@ class Engine:
                     self._mend(failure)
                 return work()
             except (WorkerLostError, DeviceMemoryError, DamagedArtifactError) as error:
-                stored, before = set(self.store.keys()) if self.store else None, stored
+                stored, before = self._finished_work(), stored
                 retries = retries + 1 if stored == before else 1
                 if retries > _RETRIES_WITHOUT_PROGRESS:
                     raise
                 # Its traceback would keep the failed step's tensors alive.
                 failure = type(error)(*error.args)
+
+    def _finished_work(self) -> set[str]:
+        keys = self.store.keys() if self.store else ()
+        return {key for key in keys if not key.startswith("digest/")}
 
     def _mend(self, error: Exception) -> None:
         if isinstance(error, DeviceMemoryError):

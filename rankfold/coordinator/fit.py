@@ -35,7 +35,7 @@ def _fit_sequentially(
     refine, last = plan.job.refine, missing[-1]
     teacher = refine or plan.recipe.correction != "none" or plan.recipe.anchor > 0
     with engine.stage("fit", last + 1) as advance:
-        context.begin()
+        context.begin(with_guard=True)
         pool.send_all(streams.split_streams, teacher)
         for index, weights in engine.walk(plan.checkpoint, range(last + 1), advance):
             task, solved = context.task(index, shares), []
@@ -48,7 +48,7 @@ def _fit_sequentially(
             if teacher and (index < last or refine):
                 pool.send_all(streams.advance_teacher)
             if refine and solved:
-                refine_layer(pool, task, solved, *context.windows.calibration.shape)
+                refine_layer(pool, task, solved, *context.windows.guard.shape)
             if index in missing:
                 pool.send(index, streams.publish, keys[index])
             pool.send_all(streams.close_layer, index < last)

@@ -39,8 +39,9 @@ def model_key(store: Store, checkpoint: Checkpoint) -> str:
 
 
 class Keys:
-    def __init__(self, plan: Plan, model: str, tokens: str) -> None:
+    def __init__(self, plan: Plan, model: str, tokens: str, guard: str | None = None) -> None:
         self._plan, self.model = plan, model
+        self._guard = guard
         self._data = [tokens, plan.job.calibration.seed]
 
     def _key(self, kind: str, later: Iterable[str], **inputs: object) -> str:
@@ -73,7 +74,11 @@ class Keys:
         """For each layer that has targets."""
         data = self._data if self._plan.recipe.sequential else None
         root = self._key(
-            "fit", _AFTER_FIT, allocation=self.allocation(budget), data=data, refine=self._plan.job.refine
+            "fit",
+            _AFTER_FIT,
+            allocation=self.allocation(budget),
+            data=data,
+            refine=self._plan.job.refine and [self._guard],
         )
         return {
             i: artifact_key("fitted", fit=root, layer=i)

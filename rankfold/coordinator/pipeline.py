@@ -31,13 +31,14 @@ def _prepare(plan: Plan, store: Store, engine: Engine) -> Context:
     with engine.progress.timed("data"):
         model = model_key(store, plan.checkpoint)
         windows = load_windows(plan, engine, store, model)
-    return Context(plan, store, engine, windows, Keys(plan, model, tensor_digest(windows.calibration)))
+    keys = Keys(plan, model, tensor_digest(windows.calibration), tensor_digest(windows.guard))
+    return Context(plan, store, engine, windows, keys)
 
 
 def _compress(context: Context, budget: Budget) -> None:
     if is_exported(context, budget):
         return
-    preflight.check_workers(context.plan, context.engine)
+    preflight.check_again(context.plan, context.engine, budget)
     calibrate(context)
     decompose(context)
     allocation = allocate(context, budget)

@@ -51,8 +51,7 @@ class Plan:
         self.structure = find_structure(self.checkpoint.blueprint)
         self.targets = select_targets(job, self.structure, self.checkpoint.layer_path)
         self.length = window_length("calibration.length", job.calibration.length, self.structure)
-        if job.refine and job.calibration.samples < 2:
-            raise InputError("calibration.samples: `refine` holds some sequences out, so it needs at least 2")
+        self.guard_windows = math.ceil(job.calibration.samples / 8) if job.refine else 0
 
         dtypes = {self.checkpoint.dtypes[f"{name}.weight"] for name in self.matrices}
         if len(dtypes) > 1:
@@ -120,7 +119,6 @@ class Plan:
         return {name: by_shape[member.m, member.n] for name, member in self.matrices.items()}
 
     def workload(self, dtype: torch.dtype) -> Workload:
-        remap, refine = self.job.precision == "remap", self.job.refine
         return Workload(
             self.checkpoint,
             self.structure,
@@ -128,8 +126,8 @@ class Plan:
             dtype.itemsize,
             self.recipe,
             self.targets,
-            remap,
-            refine,
+            self.job.precision,
+            self.job.refine,
         )
 
     def is_tucker(self, group: Group) -> bool:

@@ -13,6 +13,7 @@ from rankfold.coordinator import cost
 from rankfold.coordinator.engine import Engine
 from rankfold.coordinator.plan import Budget, Plan
 from rankfold.coordinator.resources import LIBRARIES, Seat, compute_dtype, footprint, host_allowance
+from rankfold.data import local_files
 from rankfold.errors import InputError
 from rankfold.forecast import Forecast, PlannedOutput
 from rankfold.job import Job
@@ -94,6 +95,8 @@ def disk_problems(plan: Plan, budgets: list[Budget]) -> list[str]:
     }
     if is_remote(job.output):
         needs["output"] = job.cluster.scratch or tempfile.gettempdir(), max(folders)
+    if plan.checkpoint.source.on_hub and not plan.checkpoint.files:
+        needs["model"] = str(plan.checkpoint.source.folder), plan.model_bytes
     by_disk: dict[int, dict[str, tuple[Path, int]]] = {}
     for field, (location, size) in needs.items():
         if not is_remote(location):
@@ -147,7 +150,7 @@ def expected_seat(plan: Plan) -> tuple[Seat, int, bool]:
     cluster, gpus = plan.job.cluster, torch.cuda.device_count()
     cuda = cluster.device == "cuda" or (cluster.device == "auto" and bool(gpus or cluster.address))
     workers = cluster.workers or (max(gpus, 1) if cuda else 1)
-    shard = range(-(-plan.job.calibration.samples // workers))
+    shard = range(-(-(plan.job.calibration.samples + plan.guard_windows) // workers))
     if cluster.address is None and (not cuda or workers <= gpus):
         host = describe_host(torch.device("cuda" if cuda else "cpu"), cluster.scratch)
         return Seat(replace(host, resident=int(LIBRARIES)), workers, cluster.memory, shard), workers, True
@@ -167,6 +170,7 @@ def checked_plan(job: Job) -> Plan:
     """Fetches the weights only for a job that has passed every check that can be made without them."""
     plan = Plan(job, fetch=False)
     check_places(plan)
+    local_files(job)
     if pending := [budget for budget in plan.budgets if not Output(budget.output).is_finished()]:
         if job.cluster.address is None:
             choose_workers(job.cluster, torch.cuda.device_count())
@@ -175,12 +179,13 @@ def checked_plan(job: Job) -> Plan:
     return plan if plan.checkpoint.files else Plan(job)
 
 
-def check_workers(plan: Plan, engine: Engine) -> None:
-    """The same checks again, on the machines where the workers have started."""
+def check_again(plan: Plan, engine: Engine, budget: Budget) -> None:
+    """Once it is known that `budget` needs work, and on the machines where the workers have started."""
+    _refuse(disk_problems(plan, [budget]))
     _refuse(
         [
             problem
-            for seat in engine.seats(plan.job.calibration.samples)
+            for seat in engine.seats(plan.job.calibration.samples + plan.guard_windows)
             for problem in seat_problems(plan, seat)
         ]
     )
@@ -197,6 +202,10 @@ def forecast(job: JobLike) -> Forecast:
     )
     if here:
         check_places(plan)
+        try:
+            local_files(plan.job)
+        except InputError as error:  # the job may be meant for another machine
+            problems.append(str(error))
         problems += disk_problems(plan, plan.budgets)
     speed = cost.H100 if device == "cuda" else cost.cpu_speed()
     if device == "cpu" and here:  # the workers share this machine's cores

@@ -14,7 +14,6 @@ from rankfold.workers.task import LayerTask
 from rankfold.workers.worker import Worker
 
 _STEP_TOKENS = 8192
-_HOLD_OUT_EVERY = 8
 
 
 @dataclass(frozen=True)
@@ -24,27 +23,25 @@ class Solved:
     rank: int  # of the worker that holds its metrics
 
 
-def _schedule(task: LayerTask, training: list[int], per_step: int) -> Iterator[list[int]]:
+def _schedule(task: LayerTask, length: int) -> Iterator[list[int]]:
+    per_step = max(1, min(_STEP_TOKENS // length, task.samples // 8))
     generator = np.random.default_rng([task.seed, task.index, 2])
     queue: list[int] = []
     for _ in range(task.recipe.refine_steps):
         if len(queue) < per_step:
-            queue = generator.permutation(training).tolist()
+            queue = generator.permutation(task.samples).tolist()
         yield queue[:per_step]
         del queue[:per_step]
 
 
-def refine_layer(pool: Pool, task: LayerTask, solved: list[Solved], samples: int, length: int) -> None:
-    held_out = list(range(0, samples, _HOLD_OUT_EVERY))
-    training = [sequence for sequence in range(samples) if sequence % _HOLD_OUT_EVERY]
+def refine_layer(pool: Pool, task: LayerTask, solved: list[Solved], guard_windows: int, length: int) -> None:
+    held_out = list(range(task.samples, task.samples + guard_windows))
     members = [matrix.member for matrix in solved]
     factors = [
         pool.call(matrix.rank, refine.start_optimizer, matrix.group, matrix.member) for matrix in solved
     ]
     pool.send_all(refine.start_trial, members, *factors)
-    for step, sequences in enumerate(
-        _schedule(task, training, max(1, min(_STEP_TOKENS // length, samples // 8)))
-    ):
+    for step, sequences in enumerate(_schedule(task, length)):
         pool.settle()
         pool.send_all(refine.take_gradients, members, sequences, *factors)
         rate = rate_at(step, task.recipe.refine_steps, task.recipe.refine_rate)

@@ -11,7 +11,7 @@ import torch
 from rankfold.methods.products import packed_size
 from rankfold.models.checkpoint import Checkpoint
 from rankfold.models.structure import Group, Structure
-from rankfold.recipe import Recipe
+from rankfold.recipe import Precision, Recipe
 from rankfold.workers.host import Host
 from rankfold.workers.statistics import is_wide
 from rankfold.workers.sweep import gradient_streams
@@ -74,17 +74,17 @@ class Workload:
     value_bytes: int  # of the dtype that layers compute in
     recipe: Recipe | None = None
     targets: tuple[tuple[Group, ...], ...] = ()
-    remap: bool = False
+    precision: Precision = "source"
     refine: bool = False
 
     @property
     def extra_backward(self) -> bool:
         """Whether gradients of the weights are taken."""
-        return self.remap or self.refine
+        return self.precision == "remap" or self.refine
 
     @property
     def sweeps_back(self) -> bool:
-        return self.recipe is not None and (self.recipe.needs_backward or self.remap)
+        return self.recipe is not None and (self.recipe.needs_backward or self.precision == "remap")
 
     @property
     def backward(self) -> bool:
@@ -149,7 +149,8 @@ class Workload:
             for member in group.members:
                 narrow = member.m if is_wide(member, recipe) else member.n
                 values = 8 * narrow**2 + 3 * member.m * member.n
-                peak = max(peak, values + (2 * member.n**2 + member.m * member.n) * recipe.sequential)
+                grams = 4 if self.precision == "int4" else 2  # rounding factorises a reordered copy
+                peak = max(peak, values + (grams * member.n**2 + member.m * member.n) * recipe.sequential)
         return 8 * peak + (2 * self._layer() + self.moments()) * recipe.sequential
 
     def working(self, tokens: int, rows: int) -> int:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import partial
+from itertools import accumulate, pairwise
 
 import numpy as np
 import torch
@@ -26,6 +27,7 @@ _OVERLAP_RUN = 32
 @dataclass(frozen=True)
 class Windows:
     calibration: Tensor
+    guard: Tensor  # on which `refine` is judged. Nothing is fitted to them, or the first fit would always win
     evaluation: dict[str, Tensor]
 
 
@@ -64,28 +66,32 @@ def _check_mix(sources: list[Share], counts: list[int]) -> None:
 
 
 def _mixed(parts: Sequence[Tensor], seed: int) -> Tensor:
-    """Shuffled, so that any run of windows is a mix too: `refine` sets one aside."""
+    """Shuffled, so that any run of windows is a mix too."""
     windows = torch.cat(list(parts))
     if len(parts) == 1:
         return windows
     return windows[torch.from_numpy(np.random.default_rng(seed).permutation(len(windows)))]
 
 
-def _draw(plan: Plan, text: Text, own: Callable[[range], Tensor], spare: int) -> tuple[Tensor, Tensor]:
+def _draw(plan: Plan, text: Text, own: Callable[[range], Tensor], spare: int) -> list[Tensor]:
+    """The calibration windows, the guard's, and up to `spare` others."""
     calibration = plan.job.calibration
     sources, seed = calibration.sources, calibration.seed
-    counts, spares = _apportion(calibration.samples, sources), _apportion(spare, sources)
+    counts, guards, spares = (
+        _apportion(n, sources) for n in (calibration.samples, plan.guard_windows, spare)
+    )
     _check_mix(sources, counts)
     parts = {}
     # Files come first: they may be refused, and sampling from the model is slow.
     for i in sorted(range(len(sources)), key=lambda i: sources[i].path == SELF):
         if sources[i].path == SELF:
-            drawn = own(range(counts[i]))
-            parts[i] = drawn, own(range(counts[i], counts[i] + spares[i])) if spares[i] else drawn[:0]
+            ends = pairwise(accumulate([0, counts[i], guards[i], spares[i]]))
+            none = torch.empty(0, plan.length, dtype=torch.int32)
+            parts[i] = [own(range(start, stop)) if stop > start else none for start, stop in ends]
         else:
-            parts[i] = text.draw(sources[i], plan.length, counts[i], seed, spares[i])
-    taken, others = zip(*(parts[i] for i in range(len(sources))), strict=True)
-    return _mixed(taken, seed), _mixed(others, seed)
+            drawn, others = text.draw(sources[i], plan.length, counts[i], seed, guards[i] + spares[i])
+            parts[i] = [drawn, others[: guards[i]], others[guards[i] :]]
+    return [_mixed(kind, seed) for kind in zip(*(parts[i] for i in range(len(sources))), strict=True)]
 
 
 def load_windows(plan: Plan, engine: Engine, store: Store, model: str) -> Windows:
@@ -103,9 +109,14 @@ def load_windows(plan: Plan, engine: Engine, store: Store, model: str) -> Window
             0 if evaluation else -(-wanted * (length - len(text.prefix)) // (plan.length - len(text.prefix)))
         )
 
-    drawn, held_out = _draw(
+    drawn, guard, held_out = _draw(
         plan, text, partial(own_samples, plan, engine, store, model, text.tokenizer), spare
     )
+    if plan.guard_windows and not len(guard):
+        raise InputError(
+            f"refine: it is judged on further windows, and calibration takes all {len(drawn)} of them; "
+            "lower `calibration.samples`, or add text"
+        )
     if spare:
         tokens = held_out[:, len(text.prefix) :].flatten()
         evaluation[HELD_OUT] = text.cut(tokens, length, single_bos=length != plan.length)[:wanted]
@@ -115,9 +126,9 @@ def load_windows(plan: Plan, engine: Engine, store: Store, model: str) -> Window
                 f"evaluation: calibration takes {len(drawn)} windows of {names} and leaves too few to hold "
                 "out; lower `calibration.samples`, name `evaluation.data`, or set `evaluation: null`"
             )
-    for windows in (drawn, *evaluation.values()):
+    for windows in (torch.cat([drawn, guard]), *evaluation.values()):
         check_vocabulary(windows, plan.structure)
-    return Windows(drawn, evaluation)
+    return Windows(drawn, guard, evaluation)
 
 
 def overlap(windows: Tensor, calibration: Tensor) -> float:

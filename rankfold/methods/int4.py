@@ -57,7 +57,7 @@ def round_int4(W: Tensor, gram: Tensor, damping: Damping, dtype: torch.dtype) ->
     order = gram.diagonal().argsort(stable=True)
     L = Metric.of(gram[order[:, None], order], damping).L
     assert L is not None
-    feedback = (L / L.diagonal()).float()
+    feedback = L.div_(L.diagonal().clone()).float()
     del L
     groups = (order // INT4_GROUP).tolist()
     steps, lowest, highest = scales.T.contiguous(), -zeros.T.contiguous(), _TOP - zeros.T.contiguous()

@@ -1,6 +1,7 @@
 """What is needed to build a model without its weights. It is small, so workers need no checkpoint."""
 
 import json
+import logging
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,11 +10,30 @@ from typing import Any
 import torch
 from huggingface_hub.errors import StrictDataclassError
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, PreTrainedModel
-from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING, CONFIG_MAPPING_NAMES
 
 from rankfold.errors import InputError
 from rankfold.models.runtime.rankfold_forms import Spec
 from rankfold.models.runtime.rankfold_model import check_format
+
+log = logging.getLogger(__name__)
+
+
+def _as_built(config: dict[str, Any]) -> dict[str, Any]:
+    """Some vision-language checkpoints have a causal class for their text alone, with a config of its own."""
+    config_class = CONFIG_MAPPING[config["model_type"]]
+    text_class = config_class.sub_configs.get("text_config")
+    if not isinstance(config.get("text_config"), dict) or config_class not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        return config
+    model_class = MODEL_FOR_CAUSAL_LM_MAPPING[config_class]
+    if model_class.config_class is not text_class:
+        return config
+    log.warning("using the language model of `%s` alone, without its other parts", config["model_type"])
+    inherited = {
+        key: config[key] for key in ("dtype", "torch_dtype", "quantization_config") if config.get(key)
+    }
+    own = {"model_type": text_class.model_type, "architectures": [model_class.__name__]}
+    return config["text_config"] | inherited | own
 
 
 @dataclass(frozen=True)
@@ -47,7 +67,7 @@ class Blueprint:
         if not (own_code and trust_remote_code):
             config.pop("auto_map", None)
         code = {path.name: path.read_bytes() for path in folder.glob("*.py")} if "auto_map" in config else {}
-        return cls(config, code, description["modules"] if description else {})
+        return cls(config if code else _as_built(config), code, description["modules"] if description else {})
 
     def skeleton(self, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
         """The stock model on the meta device."""

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from rankfold.errors import InputError
 from rankfold.models.blueprint import Blueprint, layer_path
@@ -80,10 +81,10 @@ class Checkpoint:
         headers = headers if self.files else self._expected_headers(model)
         self.layer_path = layer_path(model)
         self.depth = len(model.get_submodule(self.layer_path))
-        self._names = Names(model, list(headers))
+        self.names = Names(model, list(headers))
         # Of tied tensors only the first is read, and it serves under all their names.
         self.tied = dict(model.all_tied_weights_keys)
-        parts = self._names.parts
+        parts = self.names.parts
         for copy, first in list(self.tied.items()):
             if copy in parts and first in parts and not self._same(parts[copy][0], parts[first][0]):
                 del self.tied[copy]  # transformers also leaves such a pair untied
@@ -95,6 +96,12 @@ class Checkpoint:
             name: sum(math.prod(headers[key].shape) for key in keys) * self.dtypes[name].itemsize
             for name, keys in parts.items()
         }
+        # Such as a vision tower, which text does not pass through.
+        self._side_models = tuple(
+            f"{name}."
+            for name, module in model.named_modules()
+            if isinstance(module, PreTrainedModel) and name and not self.layer_path.startswith(f"{name}.")
+        )
         self._head = next(
             name for name, module in model.named_modules() if module is model.get_output_embeddings()
         )
@@ -102,9 +109,10 @@ class Checkpoint:
             name for name, module in model.named_modules() if module is model.get_input_embeddings()
         )
 
-    def _expected_headers(self, model: Any) -> dict[str, Header]:
-        config = self.blueprint.config
+    def _expected_headers(self, model: PreTrainedModel) -> dict[str, Header]:
+        config = self.blueprint.config.get("text_config", {}) | self.blueprint.config
         stated = getattr(torch, config.get("dtype") or config.get("torch_dtype") or "float32")
+        stated = _DTYPES.get(self.source.dtype_on_hub() or "", stated)
         codes = {dtype: code for code, dtype in _DTYPES.items()}
         return {
             name: Header(codes[stated if tensor.is_floating_point() else tensor.dtype], tuple(tensor.shape))
@@ -116,8 +124,8 @@ class Checkpoint:
         return torch.equal(*self._read_stored([first, second]).values())
 
     def _check(self, wanted: Tensors, headers: dict[str, Header]) -> None:
-        parts = self._names.parts
-        splits = any(self._names.converted(name) for name in parts)
+        parts = self.names.parts
+        splits = any(self.names.converted(name) for name in parts)
         for name, tensor in wanted.items():
             if name not in parts:
                 if name in self.tied or (splits and name.startswith(self.layer_path)):
@@ -129,7 +137,7 @@ class Checkpoint:
                 or _DTYPES[header.dtype].is_floating_point != tensor.is_floating_point()
             ):
                 raise InputError(f"model: {name} is quantised ({header.dtype}); start from float weights")
-            if not self._names.converted(name) and header.shape != tensor.shape:
+            if not self.names.converted(name) and header.shape != tensor.shape:
                 raise InputError(
                     f"model: {name} has shape {header.shape}, but config.json gives {tuple(tensor.shape)}"
                 )
@@ -138,7 +146,7 @@ class Checkpoint:
         by_file = defaultdict(list)
         for key in keys:
             by_file[self._file_of[key]].append(key)
-        stored = {}
+        stored: Tensors = {}
         for path, group in by_file.items():
             with _open(path) as file:
                 stored |= {key: file.get_tensor(key) for key in group}
@@ -147,7 +155,7 @@ class Checkpoint:
     def read(self, names: Iterable[str]) -> Tensors:
         tensors: Tensors = {}
         for name in names:
-            tensors |= self._names.assemble(name, self._read_stored(self._names.parts[name]))
+            tensors |= self.names.assemble(name, self._read_stored(self.names.parts[name]))
         return tensors
 
     def companions(self) -> dict[str, Path]:
@@ -175,6 +183,7 @@ class Checkpoint:
 
     def _outer(self, without: str) -> Tensors:
         names = [name for name in [*self.outer_names(), *self.tied] if name != f"{without}.weight"]
+        names = [name for name in names if not name.startswith(self._side_models)]
         stored = self.read({self.tied.get(name, name) for name in names})
         return {name: stored[self.tied.get(name, name)] for name in names}
 

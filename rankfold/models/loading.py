@@ -5,6 +5,7 @@ from typing import Any
 
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
+from rankfold.errors import InputError
 from rankfold.models.blueprint import Blueprint
 from rankfold.models.runtime.rankfold_model import Compressed
 from rankfold.models.source import Source
@@ -14,6 +15,8 @@ def load(path: str | PathLike[str], trust_remote_code: bool = False, **options: 
     source = Source(str(path))
     blueprint = Blueprint.read(source.folder, trust_remote_code)
     source.weight_files()
+    if not blueprint.forms and options.pop("latent_cache", None):
+        raise InputError(f"latent_cache: {path} has no factored projection, so it has no latents to keep")
     if blueprint.code:
         return AutoModelForCausalLM.from_pretrained(source.folder, trust_remote_code=True, **options)
     stock = type(blueprint.skeleton())

@@ -10,6 +10,7 @@ from transformers.core_model_loading import (
     WeightRenaming,
     dot_natural_key,
     rename_source_key,
+    revert_weight_conversion,
 )
 
 
@@ -35,6 +36,13 @@ class Names:
 
     def converted(self, name: str) -> bool:
         return self.parts[name][0] in self._patterns
+
+    def published(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The model's tensors under the names, and in the parts, that the hub's checkpoints have."""
+        return {
+            name: part.clone() if part._is_view() else part
+            for name, part in revert_weight_conversion(self._model, tensors).items()
+        }
 
     def assemble(self, name: str, stored: dict[str, Tensor]) -> dict[str, Tensor]:
         """The model's tensor `name` from its stored parts, with any others that are split from them."""

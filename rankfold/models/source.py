@@ -1,11 +1,12 @@
 """Finds a model's files, in a folder or on the hub."""
 
+import errno
 import json
 from fnmatch import fnmatch
 from pathlib import Path
 
 import huggingface_hub
-from huggingface_hub.errors import HFValidationError
+from huggingface_hub.errors import GatedRepoError, HFValidationError, NotASafetensorsRepoError
 
 from rankfold.errors import InputError
 
@@ -43,7 +44,13 @@ class Source:
             return Path(
                 huggingface_hub.snapshot_download(self.name, revision=self._revision, allow_patterns=patterns)
             )
+        except GatedRepoError:
+            raise InputError(
+                f"model: {self.name} is gated; accept its licence on the hub, and set HF_TOKEN"
+            ) from None
         except (OSError, HFValidationError) as error:
+            if getattr(error, "errno", None) == errno.ENOSPC:
+                raise
             reason = str(error).splitlines()[0]
             raise InputError(f"model: `{self.name}` is no folder, nor on the hub: {reason}") from None
 
@@ -57,7 +64,22 @@ class Source:
     def _weight_names(self) -> list[str]:
         if (self.folder / "model.safetensors").exists() or not (self.folder / INDEX).exists():
             return ["model.safetensors"]
-        return sorted(set(json.loads((self.folder / INDEX).read_bytes())["weight_map"].values()))
+        try:
+            return sorted(set(json.loads((self.folder / INDEX).read_bytes())["weight_map"].values()))
+        except (ValueError, KeyError):
+            raise InputError(f"model: {self.folder / INDEX} is damaged; fetch it again") from None
+
+    def dtype_on_hub(self) -> str | None:
+        """The code of most weights' dtype, from the headers alone. A config may state another."""
+        if not self.on_hub or huggingface_hub.is_offline_mode():
+            return None
+        try:
+            counts = huggingface_hub.get_safetensors_metadata(
+                self.name, revision=self._revision
+            ).parameter_count
+        except (OSError, NotASafetensorsRepoError):
+            return None  # fetching the weights will name the cause
+        return max(counts, key=counts.__getitem__)
 
     def has_weights(self) -> bool:
         return all((self.folder / name).exists() for name in self._weight_names())
@@ -68,6 +90,8 @@ class Source:
         if not self.has_weights():
             self.folder = self._download(names)
         missing = [name for name in names if not (self.folder / name).exists()]
+        if missing and self.on_hub and huggingface_hub.is_offline_mode():
+            raise InputError(f"model: the cache lacks {missing[0]} of {self.name}, and HF_HUB_OFFLINE is set")
         if missing == ["model.safetensors"]:
             raise InputError(
                 f"model: {self.name} has no safetensors weights, and loading pickled ones can run code. "

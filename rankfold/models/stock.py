@@ -10,7 +10,8 @@ from transformers.pytorch_utils import Conv1D
 from rankfold.errors import InputError
 from rankfold.models.checkpoint import Checkpoint, Tensors, Weights
 from rankfold.models.runtime.rankfold_forms import Form
-from rankfold.models.runtime.rankfold_matrices import INT4_GROUP, pack_bits
+from rankfold.models.runtime.rankfold_matrices import INT4_GROUP
+from rankfold.models.runtime.rankfold_packing import pack_bits
 from rankfold.models.streaming import StreamedModel
 
 
@@ -29,7 +30,7 @@ class DenseLayout:
         self._model = StreamedModel(checkpoint.blueprint, torch.device("cpu"), torch.float32)
 
     def replace(self, index: int, weights: Weights) -> Tensors:
-        tensors = {}
+        tensors: Tensors = {}
         for name, form in self._model.layer(index, weights).named_modules():
             if isinstance(form, Form):
                 W = form.dense().to(weights.tensors[f"{name}.weight"].dtype)
@@ -82,7 +83,7 @@ class CompressedTensorsLayout:
         }
 
     def replace(self, index: int, weights: Weights) -> Tensors:
-        tensors = {}
+        tensors: Tensors = {}
         for name in weights.forms:
             codes, scales, zeros = (
                 weights.tensors[f"{name}.matrix.{part}"] for part in ("codes", "scales", "zeros")

@@ -37,8 +37,8 @@ def _outer_shards(checkpoint: Checkpoint) -> list[list[str]]:
 class ShardWriter:
     """Writes a checkpoint that differs from `source` in its layers alone, each in a shard of its own."""
 
-    def __init__(self, folder: Path, source: Checkpoint) -> None:
-        self._folder, self._source = folder, source
+    def __init__(self, folder: Path, source: Checkpoint, hub_names: bool = False) -> None:
+        self._folder, self._source, self._hub_names = folder, source, hub_names
         outer = _outer_shards(source)
         self._written, self._count = 0, len(outer) + source.depth
         self._file_of: dict[str, str] = {}
@@ -48,6 +48,7 @@ class ShardWriter:
 
     def _write(self, tensors: Tensors) -> None:
         self._written += 1
+        tensors = self._source.names.published(tensors) if self._hub_names else tensors
         path = self._folder / f"model-{self._written:05d}-of-{self._count:05d}.safetensors"
         try:
             save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, path, {"format": "pt"})

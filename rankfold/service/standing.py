@@ -3,6 +3,7 @@
 import json
 import time
 from dataclasses import asdict
+from typing import Any
 
 from pydantic import BaseModel
 
@@ -54,6 +55,8 @@ def on_cluster(address: str, job_id: str | None) -> list[Standing]:
         log = api.log(job)
         position = Position.last_in(log)
         errors = [line.removeprefix("error: ") for line in log.splitlines() if line.startswith("error: ")]
-        fields = (asdict(position) if position else {}) | {"message": errors[-1] if errors else None}
+        fields: dict[str, Any] = (asdict(position) if position else {}) | {
+            "message": errors[-1] if errors else None
+        }
         found.append(Standing(job=job.id, state=job.state, output=json.loads(job.job)["output"], **fields))
     return found

@@ -90,6 +90,7 @@ class Output:
         `config.json` comes last, so a half-published folder does not load."""
         with self.folder.workspace(scratch) as staged:
             yield staged
+            self.check()  # hours may have passed since the job began
             paths = {
                 path.relative_to(staged).as_posix(): path
                 for path in sorted(staged.rglob("*"))

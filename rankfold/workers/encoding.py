@@ -12,7 +12,7 @@ from rankfold.methods.int8 import quantize_rows
 from rankfold.methods.sizes import Encoding
 from rankfold.models.checkpoint import Tensors, Weights
 from rankfold.models.runtime.rankfold_forms import Spec
-from rankfold.models.runtime.rankfold_matrices import pack_bits
+from rankfold.models.runtime.rankfold_packing import pack_bits
 from rankfold.models.structure import Group, Projection
 from rankfold.storage.store import Artifact
 

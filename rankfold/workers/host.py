@@ -33,6 +33,11 @@ def describe_host(device: torch.device, scratch: str | None) -> Host:
         free_disk = shutil.disk_usage(scratch or tempfile.gettempdir()).free
     except OSError as error:
         raise InputError(f"cluster.scratch: cannot use {scratch}: {error.strerror}") from None
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
+        raise InputError(
+            f"cluster.device: a {torch.cuda.get_device_name(device)} has no bfloat16; use a GPU of "
+            "compute capability 8.0 or later, or `cpu`"
+        )
     device_memory = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
     return Host(memory, psutil.Process().memory_info().rss, free_disk, device_memory)
 

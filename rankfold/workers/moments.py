@@ -8,6 +8,7 @@
 | `*.error` | w e x_sᵀ with e = W(x_t − x_s) + gap, in its place where all are wide      |
 """
 
+import torch
 from torch import Tensor
 
 from rankfold.methods.products import linear
@@ -17,6 +18,7 @@ from rankfold.recipe import Recipe
 from rankfold.workers.statistics import has_gap, is_wide
 from rankfold.workers.streams import opened
 from rankfold.workers.sums import Sums, weighted
+from rankfold.workers.task import LayerTask
 from rankfold.workers.worker import Worker
 
 
@@ -32,11 +34,23 @@ def is_anchored(group: Group, recipe: Recipe) -> bool:
     return recipe.anchor > 0 and is_attention_output(group)
 
 
+def _token_weights(worker: Worker, task: LayerTask, group: Group) -> Tensor | None:
+    """[sequences, length], or None where all are 1. Sequences that judge refinement count for nothing."""
+    guard = worker.sequence_count - task.samples
+    if task.recipe.token_weights:
+        weights = task.statistics(worker, group).read("token_weights")
+    elif guard and worker.batches:
+        weights = torch.ones(task.samples, worker.batches[0].tokens.shape[1], device=worker.device)
+    else:
+        return None
+    return torch.nn.functional.pad(weights, (0, 0, 0, guard))
+
+
 def measure(worker: Worker, group: Group) -> Tensors:
     layer = opened(worker)
     recipe, sums = layer.task.recipe, Sums()
     corrected, anchored = is_corrected(group, recipe), is_anchored(group, recipe)
-    all_weights = layer.task.statistics(worker, group).read("token_weights") if recipe.token_weights else None
+    all_weights = _token_weights(worker, layer.task, group)
     for batch in worker.batches:
         weights: Tensor | None = None
         if all_weights is not None:

@@ -31,6 +31,7 @@ class LayerTask:
     encoding: Encoding
     dtype: torch.dtype
     seed: int
+    samples: int  # the sequences beyond these only judge refinement
     statistics_keys: dict[str, str]
     spectrum_key: str
     shares: dict[str, Share] = field(default_factory=dict)

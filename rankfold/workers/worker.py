@@ -49,6 +49,7 @@ class Worker:
         self._store = None if store is None else Store(store)
         self._writer = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
+        self._host: Host | None = None
         self._built: tuple[Blueprint, torch.dtype] | None = None
         self.cache = Activations(self.device, 0, 0, scratch)
         # What one step leaves for a later one, such as sums that await their reduction.
@@ -67,7 +68,9 @@ class Worker:
         return self._store
 
     def host(self) -> Host:
-        return describe_host(self.device, self.scratch)
+        """As it was before any work: pages that a worker has touched since then are not lost to it."""
+        self._host = self._host or describe_host(self.device, self.scratch)
+        return self._host
 
     def store_holder(self) -> str | None:
         try:

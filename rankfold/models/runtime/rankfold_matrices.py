@@ -16,17 +16,6 @@ from .rankfold_packing import (
     unpack_bits,
 )
 
-__all__ = [
-    "FloatMatrix",
-    "Matrix",
-    "build_matrix",
-    "multiply",
-    "multiply_by_head",
-    "own_heads",
-    "pack_bits",
-    "unpack_bits",
-]
-
 INT4_GROUP = 64
 # Above these, converting the matrix once is faster than the kernel.
 _INT8_KERNEL_TOKENS = 32
