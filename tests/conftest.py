@@ -1,5 +1,9 @@
 import os
+import tempfile
 
+# Where transformers copies a checkpoint's code. Python caches the package, so a process can have only one.
+_MODULES = tempfile.TemporaryDirectory()
+os.environ["HF_MODULES_CACHE"] = _MODULES.name
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 # Tiny models gain nothing from threads, and tests run side by side.

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from tiny import COMMON, SHAPE, logits_of, make_tokenizer, tensors_of
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, Qwen2Tokenizer
 
 import rankfold
 from rankfold.models.checkpoint import Checkpoint
@@ -24,12 +24,13 @@ CONFIGS = {
 
 
 @pytest.mark.parametrize("family", CONFIGS)
-def test_the_output_loads_by_both_routes(job, tmp_path, monkeypatch, family):
-    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+def test_the_output_loads_by_both_routes(job, tmp_path, family):
     torch.manual_seed(0)
     source = AutoModelForImageTextToText.from_config(AutoConfig.for_model(family, **CONFIGS[family])).eval()
     source.save_pretrained(tmp_path / "model")
-    make_tokenizer().save_pretrained(tmp_path / "model")
+    # transformers gives Qwen its own tokenizer, whatever the files say.
+    letters = Qwen2Tokenizer({letter: 4 + index for index, letter in enumerate("w0123456789Ġ")}, merges=[])
+    (letters if family == "qwen3_5" else make_tokenizer()).save_pretrained(tmp_path / "model")
     assert not any("vis" in name for name in Checkpoint(str(tmp_path / "model")).stem())
 
     (report,) = rankfold.run(job(model=tmp_path / "model", keep=0.95, method="svd-llm", targets="o_proj"))

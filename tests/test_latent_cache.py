@@ -199,7 +199,6 @@ def test_positions_survive_narrow_floats(dtype):
 
 
 def test_exported_code_takes_the_keyword(folder, tmp_path, monkeypatch):
-    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
     monkeypatch.syspath_prepend(tmp_path / "modules")
     model = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True, latent_cache="kv")
     assert type(model).__module__.startswith("transformers_modules")

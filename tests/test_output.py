@@ -11,7 +11,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from tiny import logits_of, make_tokenizer, random_tokens, save_model, tensors_of, write_corpus
-from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, dynamic_module_utils
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from whole_model import distance
 
 import rankfold
@@ -199,7 +199,6 @@ def test_keeping_everything_gives_a_stock_checkpoint(job, llama):
 
 
 def test_a_models_own_code_runs_only_when_trusted(homemade, llama, tmp_path, monkeypatch):
-    monkeypatch.setattr(dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
     job = small_job(homemade, tmp_path / "out", evaluation=None)
     with pytest.raises(rankfold.InputError, match="trust_remote_code: true"):
         rankfold.run(job)

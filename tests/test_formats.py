@@ -1,0 +1,58 @@
+"""What a released version wrote must still open. `released/` is never regenerated: a new format adds a file.
+
+Each archive holds a tiny model, its text, and one store and several outputs of the jobs in `jobs.json`, with
+the logits that each output gave.
+"""
+
+import json
+import shutil
+import tarfile
+from pathlib import Path
+
+import pytest
+import torch
+from processes import markers
+from safetensors.torch import load_file
+from tiny import logits_of, shard_bytes
+
+import rankfold
+from rankfold.storage.store import Store
+
+ARCHIVES = sorted((Path(__file__).parent / "released").glob("*.tar.xz"))
+
+
+@pytest.fixture(params=ARCHIVES, ids=lambda path: path.name)
+def jobs(request, tmp_path, monkeypatch):
+    with tarfile.open(request.param) as archive:
+        archive.extractall(tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+    return json.loads(Path("jobs.json").read_text())
+
+
+def test_every_released_checkpoint_gives_its_logits(jobs):
+    expected = load_file("logits.safetensors")
+    for job in jobs:
+        model = rankfold.load(job["output"], dtype=torch.float32)
+        torch.testing.assert_close(
+            logits_of(model, expected["tokens"]), expected[job["output"]], atol=1e-4, rtol=1e-4
+        )
+
+
+def test_a_released_store_gives_the_same_outputs_and_computes_nothing(jobs):
+    assert Store("store").discard_damaged() == []
+    published = markers("store")
+    for job in jobs:
+        expected = shard_bytes(job["output"])
+        shutil.rmtree(job["output"])
+        rankfold.run(job)
+        assert shard_bytes(job["output"]) == expected
+    assert markers("store") == published
+
+
+def test_a_later_format_is_refused(jobs):
+    for path in (Path("store/rankfold-store.json"), Path(jobs[0]["output"], "config.json")):
+        path.write_text(path.read_text().replace('"format_version": 1', '"format_version": 99'))
+    with pytest.raises(rankfold.InputError, match="format 99; upgrade"):
+        rankfold.load(jobs[0]["output"])
+    with pytest.raises(rankfold.InputError, match="format 99; upgrade"):
+        rankfold.run(jobs[1])
