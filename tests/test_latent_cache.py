@@ -198,8 +198,7 @@ def test_positions_survive_narrow_floats(dtype):
     assert torch.equal(positions_of(stored, 64), positions.expand(2, -1))
 
 
-def test_exported_code_takes_the_keyword(folder, tmp_path, monkeypatch):
-    monkeypatch.syspath_prepend(tmp_path / "modules")
+def test_exported_code_takes_the_keyword(folder, tmp_path):
     model = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True, latent_cache="kv")
     assert type(model).__module__.startswith("transformers_modules")
     found = generate(model)

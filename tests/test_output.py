@@ -198,7 +198,7 @@ def test_keeping_everything_gives_a_stock_checkpoint(job, llama):
     assert torch.equal(logits_of(model), logits_of(rankfold.load(llama)))
 
 
-def test_a_models_own_code_runs_only_when_trusted(homemade, llama, tmp_path, monkeypatch):
+def test_a_models_own_code_runs_only_when_trusted(homemade, llama, tmp_path):
     job = small_job(homemade, tmp_path / "out", evaluation=None)
     with pytest.raises(rankfold.InputError, match="trust_remote_code: true"):
         rankfold.run(job)
