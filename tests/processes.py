@@ -6,6 +6,8 @@ import shutil
 import subprocess
 import sys
 import time
+from collections import Counter
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -93,22 +95,26 @@ def loopback_only():
     return prefix if works else None
 
 
-def peak_usage(log, *args, scratch=None):
-    """Runs a command; returns its peak resident bytes and the peak size of its scratch files."""
-    resident = spilled = 0
+def _own_memory(pid, on_ray):
+    """The peak so far. On Ray, the present size less the object store, which all processes share."""
+    status = Path(f"/proc/{pid}/status").read_text()
+    sizes = Counter({name: 1024 * int(size) for name, size in re.findall(r"(\w+):\s+(\d+) kB", status)})
+    # Not getrusage, whose peak starts from that of the process that forked it.
+    return sizes["VmRSS"] - sizes["RssShmem"] if on_ray else sizes["VmHWM"]
+
+
+def peak_usage(log, *args, scratch):
+    """Runs a command; returns the peak resident bytes of it and of each worker, and of its scratch files."""
+    resident, spilled = {}, 0
     with Command(log, *args) as command:
         while command.running:
-            try:
-                # Not getrusage, whose peak starts from that of the process that forked it.
-                status = Path(f"/proc/{command.process.pid}/status").read_text()
-                resident = max([resident, *(1024 * int(kb) for kb in re.findall(r"VmHWM:\s+(\d+)", status))])
-                files = Path(f"/proc/{command.process.pid}/fd").iterdir() if scratch else ()
-                spilled = max(
-                    spilled,
-                    sum(f.stat().st_size for f in files if str(f.readlink()).startswith(str(scratch))),
-                )
-            except OSError:
-                pass
-            time.sleep(0.02)
+            workers = command.workers()
+            with suppress(OSError):
+                for name, pid in ({"coordinator": command.process.pid} | workers).items():
+                    resident[name] = max(resident.get(name, 0), _own_memory(pid, bool(workers)))
+                files = Path(f"/proc/{command.process.pid}/fd").iterdir()
+                sizes = [file.stat().st_size for file in files if file.readlink().is_relative_to(scratch)]
+                spilled = max(spilled, sum(sizes))
+            time.sleep(0.05)
         command.finish()
     return resident, spilled

@@ -1,5 +1,6 @@
 """Peaks measured on real processes, against the cap and against the plan."""
 
+import shutil
 import sys
 
 import pytest
@@ -13,7 +14,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 
 def measure(job, folder, samples, length, shape, **fields):
-    """Returns the plan, the peak resident bytes, and the bytes of scratch and store."""
+    """Returns the plan, each process's peak resident bytes, and the bytes of scratch and store."""
     (folder / "scratch").mkdir(parents=True)
     text = write_corpus(folder / "text.txt", count=(samples + 2) * length)
     fields = job(
@@ -35,17 +36,22 @@ def measure(job, folder, samples, length, shape, **fields):
     return plan, resident, spilled, stored
 
 
-def test_the_cap_holds_below_the_checkpoints_size_and_depth_does_not_matter(job, tmp_path):
+@pytest.mark.parametrize(("workers", "method"), [(1, "io-svd"), (2, "obd-llm")])
+def test_the_cap_holds_below_the_checkpoints_size_and_depth_does_not_matter(job, tmp_path, workers, method):
     cap, peaks = 760_000_000, []
     for depth in (4, 32):
         shape = {"num_hidden_layers": depth, "hidden_size": 128, "intermediate_size": 16384}
-        plan, peak, _, _ = measure(
-            job, tmp_path / str(depth), 4, 32, shape, method="io-svd", cluster={"memory": cap}
+        cluster = {"memory": cap, "workers": workers}
+        plan, resident, _, _ = measure(
+            job, tmp_path / str(depth), 2, 32, shape, method=method, cluster=cluster
         )
-        assert peak <= plan.host_memory <= cap
-        peaks.append(peak)
+        assert max(resident.values()) <= cap
+        peaks.append(resident)
+        shutil.rmtree(tmp_path / str(depth))
     assert plan.model_bytes > cap
-    assert peaks[1] <= 1.15 * peaks[0]
+    assert len(peaks[1]) == (1 if workers == 1 else 3)
+    for name, peak in peaks[1].items():
+        assert peak <= 1.15 * peaks[0][name]
 
 
 @pytest.mark.parametrize(
@@ -70,7 +76,7 @@ def test_the_cap_holds_below_the_checkpoints_size_and_depth_does_not_matter(job,
 )
 def test_the_plan_is_at_least_the_peak_and_at_most_half_again(job, tmp_path, samples, length, shape, fields):
     plan, resident, spilled, stored = measure(job, tmp_path, samples, length, shape, **fields)
-    assert resident <= plan.host_memory <= 1.5 * resident
+    assert resident["coordinator"] <= plan.host_memory <= 1.5 * resident["coordinator"]
     assert stored <= plan.store <= 1.5 * stored
     assert spilled <= plan.scratch <= 1.5 * spilled
     assert bool(spilled) == ("cluster" in fields)

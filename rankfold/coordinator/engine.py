@@ -19,7 +19,7 @@ from rankfold.models.checkpoint import Checkpoint
 from rankfold.progress import Progress
 from rankfold.storage.store import Store
 from rankfold.workers import sweep
-from rankfold.workers.host import Host
+from rankfold.workers.host import Host, tune_allocator
 from rankfold.workers.worker import Worker
 
 log = logging.getLogger(__name__)
@@ -37,6 +37,7 @@ class Engine:
         self.halvings = 0  # of the micro-batch, one for each time a device ran out of memory
 
     def __enter__(self) -> Self:
+        tune_allocator(scarce=self.cluster.memory is not None)
         return self
 
     def __exit__(self, *exception: object) -> None:
