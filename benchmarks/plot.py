@@ -27,11 +27,17 @@ def main():
             reports = [row["report"] for row in series]
             sizes = [report["bytes"]["model_after"] / 1e6 for report in reports]
             scores = [report["perplexity"][corpus]["compressed"] for report in reports]
-            panel.plot(sizes, scores, marker=MARKERS[reports[0]["job"]["precision"]], label=name)
+            panel.plot(
+                sizes,
+                scores,
+                marker=MARKERS[reports[0]["job"]["precision"]],
+                label=name + " (off the scale)" * (min(scores) > 25 * dense["dense"]),
+            )
         panel.axhline(dense["dense"], color="black", linestyle=":", linewidth=1)
         panel.plot(rows[0]["report"]["bytes"]["model_before"] / 1e6, dense["dense"], "k*", label="dense")
         panel.set(title=Path(corpus).name, xlabel="whole model, MB", ylabel="perplexity", yscale="log")
-        panel.set_yticks([tick for tick in (20, 30, 50, 100, 200, 300, 500) if tick < panel.get_ylim()[1]])
+        panel.set_ylim(0.9 * dense["dense"], 25 * dense["dense"])
+        panel.set_yticks([tick for tick in (20, 30, 50, 100, 200, 400) if tick > panel.get_ylim()[0]])
         panel.yaxis.set(major_formatter=ScalarFormatter(), minor_formatter=NullFormatter())
         panel.grid(alpha=0.3)
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right upper")

@@ -19,7 +19,7 @@ SERIES = {
     "auto": ({}, (0.8, 0.6, 0.4)),
     "auto, refine": ({"refine": True}, (0.6,)),
     "auto, attention": ({"targets": "attention"}, (0.6, 0.2)),
-    "auto, int8": ({"precision": "int8"}, (0.4, 0.3)),
+    "auto, int8": ({"precision": "int8"}, (0.4,)),
     "auto, int4": ({"precision": "int4"}, (0.285, 0.22, 0.157)),
     "io-ftc": ({"method": "io-ftc"}, (0.6,)),
     "io-svd": ({"method": "io-svd"}, (0.8, 0.6)),
