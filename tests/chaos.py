@@ -101,7 +101,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--kills", type=int, default=50)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--per-job", type=int, default=9)
+    parser.add_argument("--per-job", type=int, default=17)
     args = parser.parse_args()
     os.environ["OMP_NUM_THREADS"] = "1"
     with tempfile.TemporaryDirectory() as folder:
@@ -111,7 +111,7 @@ def main():
             if not count:
                 break
             chaos.trial(
-                kind, f"trial-{number}", chaos.random.choices(["coordinator", "worker"], [1, 2], k=count)
+                kind, f"trial-{number}", chaos.random.choices(["coordinator", "worker"], [1, 4], k=count)
             )
             print(f"{kind}: identical to the unbroken run; {len(chaos.kills)} kills so far", flush=True)
     for column in zip(*chaos.kills, strict=True):

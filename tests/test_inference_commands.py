@@ -158,7 +158,7 @@ def test_bad_input_is_refused_in_words(llama, corpus, tmp_path, args, message):
 
 def test_tasks_name_the_extra_that_they_need(llama, monkeypatch):
     monkeypatch.setattr(tasks, "find_spec", lambda name: None)
-    assert "rankfold[tasks]" in invoke("eval", llama, "--tasks", "piqa").stderr
+    assert "`tasks` extra" in invoke("eval", llama, "--tasks", "piqa").stderr
 
 
 def test_layers_that_share_keys_are_refused(tmp_path):

@@ -37,7 +37,9 @@ def deep(tmp_path_factory):
 
 
 def peak(tmp_path, *args):
-    return peak_usage(tmp_path / "log", *args, "--device", "cpu", "--memory", CAP)[0]
+    return peak_usage(tmp_path / "log", *args, "--device", "cpu", "--memory", CAP, scratch=tmp_path / "none")[
+        0
+    ]["coordinator"]
 
 
 def test_evaluation(deep, corpus, tmp_path):

@@ -99,6 +99,24 @@ def test_one_and_two_workers_agree_to_rounding(job, corpus, run_on, tmp_path, fi
     assert torch.dist(expected, found) < 0.02 * expected.norm()
 
 
+def test_no_step_runs_after_one_that_failed_or_lacked_its_argument(actors, tmp_path):
+    def fail(worker):
+        raise rankfold.InputError("the cause")
+
+    def publish(worker, name, *parts):
+        (tmp_path / name).touch()
+
+    failed = actors.call(0, fail)
+    actors.send(0, publish, "after the failure")
+    actors.send(1, publish, "with its result", failed)
+    actors.send(1, publish, "after the gap")
+    with pytest.raises(rankfold.InputError, match="the cause"):
+        actors.settle()
+    actors.recover()
+    actors.fetch(actors.call_all(publish, "after recovery"))
+    assert [path.name for path in tmp_path.iterdir()] == ["after recovery"]
+
+
 def test_a_store_that_the_workers_cannot_see_is_refused_before_any_work(job, run_on, tmp_path):
     with pytest.raises(rankfold.InputError, match="not every worker sees"):
         run_on(job(), 2, sees=str(tmp_path / "their-own-disk"))

@@ -14,8 +14,13 @@ from ray.experimental import internal_kv
 from torch import Tensor
 
 from rankfold.cluster.pool import StateFactory, Step
+from rankfold.errors import WorkerLostError
 
 HEARTBEAT_SECONDS = 1.0
+
+
+class SkippedStepError(WorkerLostError):
+    """A worker's steps count only in an unbroken row."""
 
 
 def _to_arrays(tensor: Tensor) -> tuple[np.ndarray[Any, Any], str]:
@@ -50,6 +55,7 @@ class Actor:
             os.environ["HOME"] = home
         send_tensors_as_arrays()
         self._state = make_state(device)
+        self._done = 0
         # From a thread, because a call would wait behind a step that may take minutes.
         threading.Thread(target=self._beat, args=(name,), daemon=True).start()
 
@@ -65,5 +71,13 @@ class Actor:
     def set_threads(self, count: int) -> None:
         torch.set_num_threads(count)
 
-    def run(self, step: Step, *args: Any) -> Any:
-        return self._state(step, *args)
+    def start_over(self) -> None:
+        self._done = 0
+
+    def run(self, number: int, step: Step, *args: Any) -> Any:
+        # Ray skips a step whose argument failed and runs the next, which could publish half a result.
+        if number != self._done:
+            raise SkippedStepError("an earlier step of a worker failed")
+        result = self._state(step, *args)
+        self._done += 1
+        return result

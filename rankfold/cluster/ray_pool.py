@@ -31,6 +31,7 @@ class _Member:
     handle: Any
     name: str
     node: str = ""
+    steps: int = 0
     heartbeat: bytes | None = None
     heard_at: float = field(default_factory=time.monotonic)
 
@@ -143,7 +144,9 @@ class RayPool(Pool):
                 raise WorkerLostError(f"worker {rank} has not answered for {self._cluster.timeout:g} s")
 
     def call(self, rank: int, step: Step, *args: Any) -> Handle:
-        return self._members[rank].handle.run.remote(step, *args)
+        member = self._members[rank]
+        member.steps += 1
+        return member.handle.run.remote(member.steps - 1, step, *args)
 
     def share(self, value: Any) -> Handle:
         return ray.put(value)
@@ -151,8 +154,19 @@ class RayPool(Pool):
     def fetch(self, handles: Sequence[Handle]) -> list[Any]:
         if handles:
             self._wait(handles, len(handles))
-        with _own_errors():
-            return ray.get(list(handles))
+        try:
+            with _own_errors():
+                return ray.get(list(handles))
+        except actor.SkippedStepError:
+            self._raise_cause([*self._unchecked, *handles])
+            raise
+
+    def _raise_cause(self, handles: Sequence[Handle]) -> None:
+        """The failure that made a worker skip its steps says whether trying again can help."""
+        self._wait(handles, len(handles))
+        for handle in handles:
+            with suppress(actor.SkippedStepError), _own_errors():
+                ray.get(handle)
 
     def first_done(self, handles: Sequence[Handle]) -> int:
         return list(handles).index(self._wait(handles, 1)[0])
@@ -182,6 +196,9 @@ class RayPool(Pool):
             log.warning("found no room for a new worker; %d go on", len(self._members))
         if not self._members:
             raise RankfoldError("every worker was lost, and the cluster has no room for new ones")
+        for member in self._members:
+            member.steps = 0
+            member.handle.start_over.remote()
         self._arrange()
 
     def _dismiss(self, member: _Member) -> None:

@@ -19,6 +19,7 @@ from rankfold.workers.worker import Limits
 
 # Python, torch and transformers. Batches are sized against this constant, so that a resumed run repeats.
 LIBRARIES = 450e6
+_LIBRARIES_MARGIN = 40_000_000  # by which they may leave the cache less than planned
 # Kernels paged in, thread stacks and allocator slack.
 SLACK = 130e6
 # Of a machine's or a GPU's memory, the share that we plan with.
@@ -237,7 +238,7 @@ def footprint(workload: Workload, seat: Seat) -> Footprint:
     return Footprint(
         device=(working + on_device) * gpu,
         host=int(least_host + on_host + holes),
-        scratch=activations - on_device - on_host,
+        scratch=max(0, activations - on_device - max(0, limits.host_cache - _LIBRARIES_MARGIN)),
         least_device=working * gpu,
         least_host=least_host,
     )

@@ -73,7 +73,7 @@ class Tasks:
 
     def __init__(self, names: list[str], folder: Path | None = None, limit: int | None = None) -> None:
         if find_spec("lm_eval") is None:
-            raise InputError("--tasks needs lm-evaluation-harness; run: pip install 'rankfold[tasks]'")
+            raise InputError("--tasks needs lm-evaluation-harness; install rankfold's `tasks` extra")
         # `datasets` would report each load, even of a local file, and the bootstrap would fork.
         os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
         os.environ.setdefault("DISABLE_MULTIPROC", "1")
