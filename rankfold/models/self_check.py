@@ -34,12 +34,12 @@ def _shrunk(config: dict[str, Any]) -> dict[str, Any]:
             small[key] = _shrunk(value)
         elif key.endswith(("intermediate_size", "ffn_dim", "n_inner", "ffn_hidden_size")) and value:
             small[key] = [32] * len(value) if isinstance(value, list) else 32
+        elif key in ("pad_token_id", "bos_token_id", "eos_token_id"):
+            small[key] = 0
         elif not isinstance(value, int) or isinstance(value, bool):
             small[key] = value
         elif key.startswith("vocab_size"):
             small[key] = _WORDS
-        elif key == "pad_token_id":
-            small[key] = 0
         elif key in _HEADS or key.endswith(("_key_heads", "_value_heads")):
             small[key] = min(value, 2)
         elif key in _WIDTHS and heads and width:
