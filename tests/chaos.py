@@ -42,6 +42,7 @@ class Chaos:
         }
         self.unbroken = {}
         self.kills = []
+        self.orphans = []  # of killed coordinators; the next one starts beside them
 
     def start(self, kind, name):
         fields = self.job | KINDS[kind] | {"output": str(self.folder / name)}
@@ -88,7 +89,7 @@ class Chaos:
                 killed.add(worker)
                 if victim == "coordinator":
                     command.process.wait()
-                    wait_until_gone(family)
+                    self.orphans += family
                     command = self.start(kind, name)
             command.finish()
         finally:
@@ -114,6 +115,7 @@ def main():
                 kind, f"trial-{number}", chaos.random.choices(["coordinator", "worker"], [1, 4], k=count)
             )
             print(f"{kind}: identical to the unbroken run; {len(chaos.kills)} kills so far", flush=True)
+    wait_until_gone(chaos.orphans)
     for column in zip(*chaos.kills, strict=True):
         print(dict(Counter(column)))
 
