@@ -25,11 +25,12 @@ class Progress:
 
     @contextmanager
     def timed(self, stage: str) -> Iterator[None]:
-        started = time.monotonic()
+        """A stage inside another counts toward itself alone."""
+        started = time.monotonic() - sum(self.seconds.values())
         try:
             yield
         finally:
-            self.seconds[stage] += time.monotonic() - started
+            self.seconds[stage] += time.monotonic() - sum(self.seconds.values()) - started
 
     @contextmanager
     def bar(self, label: str, total: int) -> Iterator[Callable[[str], None]]:
