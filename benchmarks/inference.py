@@ -155,6 +155,16 @@ def compiled_settings(model: Any, options: argparse.Namespace) -> dict[str, Any]
     return {"compile_config": config, keyword: StaticCache(model.config, options.prompt + options.new)}
 
 
+def costliest_operations(work: Callable[[], object]) -> str:
+    with torch.profiler.profile() as profile:
+        work()
+    times = {
+        event.key: event.self_device_time_total or event.self_cpu_time_total
+        for event in profile.key_averages()
+    }
+    return ", ".join(f"{name} {times[name] / 1e3:.0f} ms" for name in sorted(times, key=times.get)[:-7:-1])
+
+
 def measure(options: argparse.Namespace, form: str, cache: str) -> Iterator[Row]:
     model = build(options, form, cache)
     weights = sum(tensor.nbytes for tensor in model.state_dict().values())
@@ -175,6 +185,8 @@ def measure(options: argparse.Namespace, form: str, cache: str) -> Iterator[Row]
         else:
             once()
         prefill, decode, cached = map(min, zip(*(once() for _ in range(options.repeats)), strict=True))
+        if options.profile:
+            print(costliest_operations(once), file=sys.stderr)
         prefill_rate = batch * options.prompt / prefill if stock else None
         yield Row(
             engine,
@@ -229,6 +241,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     add("--backend", default="inductor", help="of torch.compile")
     add("--repeats", type=int, default=2, help="timed runs, of which the fastest counts")
     add("--cpu-time", action="store_true", help="count CPU seconds, for one thread on a busy machine")
+    add("--profile", action="store_true", help="also print each run's costliest operations")
     add("--json", action="store_true", help="print JSON, and the table on stderr")
     options = parser.parse_args(arguments)
     for name, default in zip(
