@@ -28,11 +28,26 @@ class Matrix(BaseModel):
 
 
 class Quality(BaseModel):
+    """On one corpus. `dense` and `compressed` are perplexities."""
+
     dense: float
     compressed: float
     windows: int
     length: int
     calibration_overlap: float  # the share of this text that was also calibration text
+    kl: float | None = None  # KL(dense ‖ compressed), in nats a token
+    top1_agreement: float | None = None
+    drift: list[float] = []  # ‖compressed − dense‖ / ‖dense‖ of the residual stream after each layer
+    dense_accuracy: float | None = None  # where the rows are multiple-choice questions
+    accuracy: float | None = None
+
+
+class Sample(BaseModel):
+    """What each model writes after the same prompt, greedily."""
+
+    prompt: str
+    dense: str
+    compressed: str
 
 
 class Report(BaseModel):
@@ -41,7 +56,9 @@ class Report(BaseModel):
     recipe: dict[str, Any]
     keep: float
     bytes: Sizes
+    untouched: dict[str, int] = {}  # the bytes that are no target, by kind, such as "routed experts"
     perplexity: dict[str, Quality] = {}
+    samples: list[Sample] = []
     predicted_kl: float | None = None
     guards_fired: int
     seconds: dict[str, float] = {}
