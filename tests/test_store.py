@@ -6,6 +6,7 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
+import zarr
 from processes import markers
 from tiny import edit_weights, shard_bytes, write_corpus, write_job
 from typer.testing import CliRunner
@@ -40,6 +41,23 @@ def test_every_dtype_comes_back_as_written(tmp_path):
     found = store.read("kind/key")
     torch.testing.assert_close(found.tensors, tensors, rtol=0, atol=0)
     assert found.facts == {"z": 1, "a": [None]}
+
+
+def test_an_artifact_is_the_group_that_zarr_itself_writes(tmp_path):
+    tensors = {"zeros": torch.zeros(3, 2), "two.chunks": torch.arange(5_000_000, dtype=torch.int32)}
+    store = Store(str(tmp_path / "ours"))
+    store.write("kind/key", Artifact(tensors))
+    torch.testing.assert_close(store.read("kind/key").tensors, tensors, rtol=0, atol=0)
+    group = zarr.create_group(tmp_path / "theirs")
+    for (name, tensor), chunks in zip(tensors.items(), [(3, 2), (2_500_000,)], strict=True):
+        group.create_array(
+            name, data=tensor.numpy(), chunks=chunks, compressors=None, config={"write_empty_chunks": True}
+        )
+    ours, theirs = (
+        {path.relative_to(folder): path.read_bytes() for path in files_in(folder)}
+        for folder in (next(tmp_path.rglob("*.zarr")), tmp_path / "theirs")
+    )
+    assert ours == theirs
 
 
 @pytest.mark.parametrize("damage", DAMAGE)

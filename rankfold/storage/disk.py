@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
@@ -13,8 +14,8 @@ from rankfold.errors import StoreInUseError
 from rankfold.storage.folder import TEMPORARY, Folder, retrying
 
 
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
+def _sync(path: Path | str, folder: int | None = None) -> None:
+    descriptor = os.open(path, os.O_RDONLY, dir_fd=folder)
     try:
         os.fsync(descriptor)
     finally:
@@ -72,12 +73,16 @@ class DiskFolder(Folder):
         return sum(path.stat().st_size for path in self.path.rglob("*") if path.is_file())
 
     @contextmanager
-    def zarr_store(self, subfolder: str) -> Iterator[Path]:
+    def zarr_store(self, subfolder: str) -> Iterator[Any]:
+        from rankfold.storage.arrays import LocalArrays
+
         path = self.path / subfolder
         fresh = not path.exists()
-        yield path
-        for written in [*path.rglob("*"), path] if fresh and path.exists() else ():
-            _sync(written)
+        yield LocalArrays(path, read_only=not fresh)
+        for _, _, files, folder in os.fwalk(path) if fresh and path.exists() else ():
+            for name in files:
+                _sync(name, folder)
+            os.fsync(folder)
 
     @contextmanager
     def workspace(self, scratch: str | None) -> Iterator[Path]:

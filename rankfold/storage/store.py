@@ -12,15 +12,13 @@ from typing import Any
 
 import torch
 import xxhash
-import zarr
 from torch import Tensor
 
 from rankfold.errors import DamagedArtifactError
+from rankfold.storage.arrays import Array, read_arrays, write_arrays
 from rankfold.storage.folder import retrying
 from rankfold.storage.hashing import tensor_digest
 from rankfold.storage.home import StoreHome
-
-_CHUNK_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -41,12 +39,14 @@ class Store(StoreHome):
         name = f"{key}.{uuid.uuid4().hex[:12]}.zarr"
         if not tensors:
             return {"group": None, "arrays": {}}
+        tensors = {array: tensor.cpu().contiguous() for array, tensor in tensors.items()}
         with self.folder.zarr_store(f"artifacts/{name}") as place:
-            group = zarr.create_group(place)
-            return {
-                "group": name,
-                "arrays": {k: _write_array(group, k, t.cpu().contiguous()) for k, t in tensors.items()},
-            }
+            write_arrays(place, {array: _to_array(tensor) for array, tensor in tensors.items()})
+        entries = {
+            array: {"dtype": str(tensor.dtype).removeprefix("torch."), "digest": tensor_digest(tensor)}
+            for array, tensor in tensors.items()
+        }
+        return {"group": name, "arrays": entries}
 
     def write(self, key: str, artifact: Artifact) -> None:
         marker = retrying(lambda: self._write_group(key, artifact.tensors)) | {"facts": artifact.facts}
@@ -54,7 +54,8 @@ class Store(StoreHome):
 
     def _read_group(self, name: str, arrays: dict[str, dict[str, str]]) -> dict[str, Tensor]:
         with self.folder.zarr_store(f"artifacts/{name}") as place:
-            return {array: _read_array(place, array, **entry) for array, entry in arrays.items()}
+            found = read_arrays(place, arrays)
+        return {array: _checked_tensor(found[array], array, **entry) for array, entry in arrays.items()}
 
     def read(self, key: str, wanted: Callable[[str], bool] = lambda name: True) -> Artifact:
         try:
@@ -93,18 +94,13 @@ class Store(StoreHome):
         return damaged
 
 
-def _write_array(group: zarr.Group, name: str, tensor: Tensor) -> dict[str, str]:
-    # Zarr has no bfloat16. It would also compress by default, for 8% at half the speed.
-    array = (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
-    rows = max(1, len(array))
-    pieces = max(1, -(-array.nbytes // _CHUNK_BYTES))
-    chunks = (-(-rows // pieces), *(max(1, extent) for extent in array.shape[1:]))
-    group.create_array(name, data=array, chunks=chunks, compressors=None, config={"write_empty_chunks": True})
-    return {"dtype": str(tensor.dtype).removeprefix("torch."), "digest": tensor_digest(tensor)}
+def _to_array(tensor: Tensor) -> Array:
+    """Zarr has no bfloat16."""
+    return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
 
 
-def _read_array(place: Any, name: str, dtype: str, digest: str) -> Tensor:
-    tensor = torch.from_numpy(zarr.open_array(place, path=name, mode="r", zarr_format=3)[...])
+def _checked_tensor(array: Array, name: str, dtype: str, digest: str) -> Tensor:
+    tensor = torch.from_numpy(array)
     if dtype == "bfloat16":
         tensor = tensor.view(torch.bfloat16)
     # Zarr reads a missing chunk as zeros, so only the digest tells.
