@@ -1,7 +1,5 @@
 """Prefill speed, decode speed and peak memory of a compressed model against the dense one.
 
-    python benchmarks/inference.py [--layers N] [--prompt N] [--new N] [--json]
-
 Both have LLaMA-2-7B's widths and random bfloat16 weights, and go through transformers' `generate`: "stock"
 with its dynamic cache, "compiled" with its static cache and `torch.compile`. The vocabulary shrinks with the
 model, so that the embeddings keep the share of the work and the memory that they have at full size. The
@@ -9,9 +7,7 @@ prefill's activations do not shrink with the depth, so few layers understate the
 """
 
 import argparse
-import gc
 import inspect
-import json
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -21,7 +17,6 @@ from itertools import accumulate, product
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor
 from transformers import AutoModelForCausalLM, Cache, CompileConfig, LlamaConfig, StaticCache
 
@@ -124,7 +119,9 @@ def added_peak(device: torch.device, work: Callable[[], object]) -> int:
     return max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
 
 
-def run(model: Any, options: argparse.Namespace, batch: int, **settings: Any) -> tuple[float, float, int]:
+def generate(
+    model: Any, options: argparse.Namespace, batch: int, **settings: Any
+) -> tuple[float, float, int]:
     """Seconds of prefill, seconds of decoding, and the cache's bytes."""
     for value in settings.values():
         if isinstance(value, Cache):
@@ -177,7 +174,9 @@ def measure(options: argparse.Namespace, form: str, cache: str) -> Iterator[Row]
         ):
             continue
         print(f"{form}, {cache} cache, {engine}, batch {batch}", file=sys.stderr, flush=True)
-        once = partial(run, model, options, batch, **({} if stock else compiled_settings(model, options)))
+        once = partial(
+            generate, model, options, batch, **({} if stock else compiled_settings(model, options))
+        )
         # The first run warms up, so it may as well bear the profiler or the compiler.
         peak = None
         if stock:
@@ -201,7 +200,12 @@ def measure(options: argparse.Namespace, form: str, cache: str) -> Iterator[Row]
         )
 
 
-def table(rows: list[Row]) -> str:
+def measure_model(settings: dict[str, Any], form: str, cache: str) -> dict[str, Any]:
+    options = argparse.Namespace(**settings | {"device": torch.device(settings["device"])})
+    return {"rows": [asdict(row) for row in measure(options, form, cache)]}
+
+
+def table(rows: list[Row]) -> list[dict[str, Any]]:
     dense = {(row.engine, row.batch): row for row in rows if row.form == "dense"}
     columns = {
         "Prefill, tokens/s": ("prefill_tokens_per_s", 1),
@@ -210,23 +214,21 @@ def table(rows: list[Row]) -> str:
         "Cache, MB": ("cache_bytes", 1e6),
         "Peak, MB": ("peak_bytes", 1e6),
     }
-    lines = [["Engine", "Batch", "Form", "Cache", *columns], ["---"] * (4 + len(columns))]
+    lines = []
     for row in sorted(rows, key=lambda row: (ENGINES.index(row.engine), row.batch)):
-        cells = [row.engine, str(row.batch), row.form, row.cache]
-        for name, unit in columns.values():
-            value, reference = getattr(row, name), getattr(dense[row.engine, row.batch], name)
-            ratio = "" if value is None or row.form == "dense" else f" ({value / reference:.2f}×)"
-            cells.append("" if value is None else f"{value / unit:,.1f}{ratio}")
+        cells = {"Engine": row.engine, "Batch": row.batch, "Form": row.form, "Cache": row.cache}
+        reference = None if row.form == "dense" else dense.get((row.engine, row.batch))
+        for title, (name, unit) in columns.items():
+            if (value := getattr(row, name)) is not None:
+                ratio = f" ({value / getattr(reference, name):.2f}×)" if reference else ""
+                cells[title] = f"{value / unit:,.1f}{ratio}"
         lines.append(cells)
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    return lines
 
 
-def parse(arguments: list[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+def add_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu")
+    add("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     add("--layers", type=int, help="default: 16 on a GPU, 1 on a CPU")
     add("--prompt", type=int, help="tokens; default: 1024 on a GPU, 64 on a CPU")
     add("--new", type=int, help="tokens; default: 1024 on a GPU, 16 on a CPU")
@@ -241,38 +243,26 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     add("--backend", default="inductor", help="of torch.compile")
     add("--repeats", type=int, default=2, help="timed runs, of which the fastest counts")
     add("--cpu-time", action="store_true", help="count CPU seconds, for one thread on a busy machine")
-    add("--profile", action="store_true", help="also print each run's costliest operations")
-    add("--json", action="store_true", help="print JSON, and the table on stderr")
-    options = parser.parse_args(arguments)
-    for name, default in zip(
-        ("layers", "prompt", "new"), DEFAULTS.get(options.device.type, DEFAULTS["cpu"]), strict=True
-    ):
-        if getattr(options, name) is None:
-            setattr(options, name, default)
-    if options.new < 2 or options.width % 128 or min(options.layers, options.prompt, options.repeats) < 1:
-        parser.error("--new must be at least 2, --width a multiple of 128, and every count positive")
-    return options
+    add("--profile", action="store_true", help="write each run's costliest operations to the case's log")
 
 
-def main(arguments: list[str] | None = None) -> None:
-    options, rows = parse(arguments), list[Row]()
-    for form, cache in [("dense", "ordinary"), *product(options.forms, options.caches)]:
-        rows += measure(options, form, cache)
-        torch.compiler.reset()
-        gc.collect()  # a model refers to itself, and the next needs its memory
-    on_gpu = options.device.type == "cuda"
-    setting = {name: getattr(options, name) for name in ("layers", "width", "keep", "prompt", "new")} | {
-        "device": torch.cuda.get_device_name(options.device)
-        if on_gpu
-        else f"cpu, {torch.get_num_threads()} threads",
-        "torch": torch.__version__,
-        "transformers": transformers.__version__,
+def settings_of(options: argparse.Namespace) -> dict[str, Any]:
+    """What shapes one model's figures."""
+    defaults = DEFAULTS.get(torch.device(options.device).type, DEFAULTS["cpu"])
+    settings = {
+        name: default if getattr(options, name) is None else getattr(options, name)
+        for name, default in zip(("layers", "prompt", "new"), defaults, strict=True)
     }
-    heading = "; ".join(f"{name} {value}" for name, value in setting.items())
-    print(f"{heading}\n\n{table(rows)}", file=sys.stderr if options.json else sys.stdout)
-    if options.json:
-        print(json.dumps(setting | {"rows": [asdict(row) for row in rows]}, indent=2))
+    if settings["new"] < 2 or options.width % 128 or min(*settings.values(), options.repeats) < 1:
+        raise SystemExit("--new must be at least 2, --width a multiple of 128, and every count positive")
+    others = ("width", "keep", "device", "batches", "engines", "compile", "backend", "repeats")
+    return settings | {name: getattr(options, name) for name in (*others, "cpu_time", "profile")}
 
 
-if __name__ == "__main__":
-    main()
+def run(bench: Any, options: argparse.Namespace) -> None:
+    settings, rows = settings_of(options), list[Row]()
+    for form, cache in [("dense", "ordinary"), *product(options.forms, options.caches)]:
+        if result := bench.call(f"{form}, {cache}", measure_model, settings=settings, form=form, cache=cache):
+            rows += [Row(**row) for row in result["rows"]]
+    shown = ("layers", "width", "keep", "prompt", "new", "device")
+    bench.table("; ".join(f"{name} {settings[name]}" for name in shown), table(rows))

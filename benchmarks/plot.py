@@ -1,25 +1,24 @@
-"""Draws perplexity against bytes from the rows that quality.py has measured.
+"""Draws perplexity against bytes from the rows that `quality` has measured."""
 
-python benchmarks/plot.py [--work out/quality] [--to docs/quality.png]
-"""
-
-import argparse
+import json
 from itertools import groupby
 from pathlib import Path
 
 import matplotlib.pyplot as plt
 from matplotlib.ticker import NullFormatter, ScalarFormatter
-from quality import SMOL, load_rows
+
+from benchmarks.quality import SMOL
 
 MARKERS = {"source": "o", "remap": "D", "int8": "s", "int4": "^"}
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--work", type=Path, default=Path("out/quality"))
+def add_options(parser):
     parser.add_argument("--to", type=Path, default=Path("docs/quality.png"))
-    args = parser.parse_args()
-    rows = [row for row in load_rows(args.work) if row["report"]["job"]["model"] == SMOL and row["seed"] == 0]
+
+
+def run(bench, options):
+    cases = json.loads((bench.work / "quality.json").read_text())["cases"]
+    rows = [row for row in cases.values() if row["report"]["job"]["model"] == SMOL]
     figure, panels = plt.subplots(1, 2, figsize=(12, 5), layout="constrained")
     for panel, (corpus, dense) in zip(panels, rows[0]["report"]["perplexity"].items(), strict=True):
         panel.set_prop_cycle(color=[*plt.cm.tab20.colors[::2], *plt.cm.tab20.colors[1::2]])
@@ -41,8 +40,4 @@ def main():
         panel.yaxis.set(major_formatter=ScalarFormatter(), minor_formatter=NullFormatter())
         panel.grid(alpha=0.3)
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right upper")
-    figure.savefig(args.to, dpi=100)
-
-
-if __name__ == "__main__":
-    main()
+    figure.savefig(options.to, dpi=100)

@@ -1,14 +1,8 @@
 """Perplexity of exported checkpoints under the short protocol of docs/benchmarks.md.
 
-    python benchmarks/quality.py --calibration valid.txt --evaluation test.txt web.txt [--rows GLOB ...]
-
-Finished rows are kept in the work folder, so the command resumes. It ends by printing all of them.
+A case is named like "auto, int4 0.22", so `--only "auto 0.6" "ftc*"` picks some. All jobs share one store.
 """
 
-import argparse
-import json
-import shutil
-from fnmatch import fnmatch
 from pathlib import Path
 
 import rankfold
@@ -42,69 +36,42 @@ SERIES = {
 }
 
 
-def measure(name, keep, args):
-    """Runs one row, and keeps its report but not its checkpoint."""
-    label = f"{name} {keep} seed {args.seed}".replace(",", "").replace(":", "-").replace(" ", "_")
-    result, output = args.work / f"{label}.json", args.work / label
-    if result.exists():
-        return
-    job = {
-        "model": SMOL,
-        "output": str(output),
-        "store": str(args.store or args.work / "store"),
-        "keep": keep,
-        "calibration": {"data": args.calibration, "samples": 32, "length": 512, "seed": args.seed},
-        "evaluation": {"data": args.evaluation, "samples": 32, "length": 512},
-    }
-    (report,) = rankfold.run(job | SERIES[name][0])
-    result.write_text(json.dumps({"series": name, "seed": args.seed, "report": report.model_dump()}))
-    shutil.rmtree(output)
-
-
-def load_rows(work):
-    rows = [json.loads(path.read_text()) for path in work.glob("*.json")]
-    return sorted(
-        rows, key=lambda row: (list(SERIES).index(row["series"]), -row["report"]["keep"], row["seed"])
-    )
-
-
-def print_table(rows):
-    print("| Job | keep | Seed | Of the budget | Model, MB | Perplexity | Dense |\n" + "|---" * 7 + "|")
-    for row in rows:
-        report, sizes = row["report"], row["report"]["bytes"]
-        scores = [
-            " / ".join(f"{quality[side]:.2f}" for quality in report["perplexity"].values())
-            for side in ("compressed", "dense")
-        ]
-        used = f"{sizes['targets_after'] / sizes['targets_budget']:.1%}"
-        cells = [
-            row["series"],
-            report["keep"],
-            row["seed"],
-            used,
-            f"{sizes['model_after'] / 1e6:.1f}",
-            *scores,
-        ]
-        print("|", " | ".join(map(str, cells)), "|")
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+def add_options(parser):
     parser.add_argument("--calibration", required=True)
     parser.add_argument("--evaluation", nargs="+", required=True)
-    parser.add_argument("--rows", nargs="*", default=["*"], help='globs such as "auto 0.6" or "ftc*"')
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--work", type=Path, default=Path("out/quality"))
     parser.add_argument("--store", type=Path, help="default: inside the work folder")
-    args = parser.parse_args()
-    args.work.mkdir(parents=True, exist_ok=True)
-    for pattern in args.rows:
-        for name, (_, keeps) in SERIES.items():
-            for keep in keeps:
-                if fnmatch(f"{name} {keep}", pattern):
-                    measure(name, keep, args)
-    print_table(load_rows(args.work))
 
 
-if __name__ == "__main__":
-    main()
+def measure(series, job):
+    (report,) = rankfold.run(job)
+    return {"series": series, "report": report.model_dump()}
+
+
+def _row(series, report):
+    sizes, corpora = report["bytes"], report["perplexity"].values()
+    return {
+        "Job": series,
+        "keep": str(report["keep"]),
+        "Of the budget": f"{sizes['targets_after'] / sizes['targets_budget']:.1%}",
+        "Model, MB": f"{sizes['model_after'] / 1e6:.1f}",
+        "Perplexity": " / ".join(f"{quality['compressed']:.2f}" for quality in corpora),
+        "Dense": " / ".join(f"{quality['dense']:.2f}" for quality in corpora),
+    }
+
+
+def run(bench, options):
+    common = {
+        "model": SMOL,
+        "output": str(bench.scratch / "output"),
+        "store": str(options.store or bench.folder / "store"),
+        "calibration": {"data": options.calibration, "samples": 32, "length": 512, "seed": options.seed},
+        "evaluation": {"data": options.evaluation, "samples": 32, "length": 512},
+    }
+    rows = []
+    for series, (fields, keeps) in SERIES.items():
+        for keep in keeps:
+            job = common | fields | {"keep": keep}
+            if result := bench.call(f"{series} {keep}", measure, series=series, job=job):
+                rows.append(_row(series, result["report"]))
+    bench.table(f"Perplexity, with seed {options.seed}", rows)

@@ -1,13 +1,9 @@
 """Streamed scoring against the same model resident. The target is at least 0.85 times its speed.
 
-    python benchmarks/scoring.py HuggingFaceTB/SmolLM2-135M --samples 32 --length 512
-
 Both sides score the same random windows on one device, with the same dtype, micro-batch and matmul kernels.
 The streamed time includes reading every weight; the resident time does not.
 """
 
-import argparse
-import json
 import statistics
 import time
 
@@ -32,23 +28,23 @@ def resident_perplexity(model, windows, rows):
     return float((total / windows[:, 1:].numel()).exp())
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("model")
+def add_options(parser):
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--samples", type=int, default=32)
     parser.add_argument("--length", type=int, default=512)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--device", default="auto")
-    args = parser.parse_args()
 
-    subject = Subject(args.model)
+
+def measure(source, samples, length, repeats, device):
+    subject = Subject(source)
     checkpoint, structure, seeded = subject.checkpoint, subject.structure, torch.Generator().manual_seed(0)
-    windows = torch.randint(structure.vocabulary, (args.samples, args.length), generator=seeded).int()
-    with start_engine(Cluster(workers=1, device=args.device), subject) as engine:
+    windows = torch.randint(structure.vocabulary, (samples, length), generator=seeded).int()
+    with start_engine(Cluster(workers=1, device=device), subject) as engine:
         device, dtype = engine.pool.device, engine.compute_dtype(checkpoint.dtype, gradients=False)
-        workload = Workload(checkpoint, structure, args.length, dtype.itemsize)
-        rows = choose_limits(workload, engine.hosts[0], None, 1).micro_batch_tokens // args.length
-        model = rankfold.load(args.model, dtype=dtype).to(device)
+        workload = Workload(checkpoint, structure, length, dtype.itemsize)
+        rows = choose_limits(workload, engine.hosts[0], None, 1).micro_batch_tokens // length
+        model = rankfold.load(source, dtype=dtype).to(device)
         sides = {
             "streamed": lambda part: perplexities(engine, checkpoint, structure, {"": part}, "streamed")[""],
             "resident": lambda part: resident_perplexity(model, part, rows),
@@ -57,17 +53,22 @@ def main():
             score(windows[:rows])
         times, values = {name: [] for name in sides}, {}
         # In turns, so that a change in the machine's load falls on both.
-        for _ in range(args.repeats):
+        for _ in range(repeats):
             for name, score in sides.items():
                 started = time.perf_counter()
                 values[name] = score(windows)
                 times[name].append(time.perf_counter() - started)
 
     seconds = {name: statistics.median(taken) for name, taken in times.items()}
-    hardware = torch.cuda.get_device_name() if device == "cuda" else f"CPU, {torch.get_num_threads()} threads"
-    result = {"hardware": hardware, "dtype": str(dtype), "perplexity": values, "seconds": seconds}
-    print(json.dumps(vars(args) | result | {"speed": seconds["resident"] / seconds["streamed"]}, indent=2))
+    return {"dtype": str(dtype), "perplexity": values, "seconds": seconds}
 
 
-if __name__ == "__main__":
-    main()
+def run(bench, options):
+    settings = {name: getattr(options, name) for name in ("samples", "length", "repeats", "device")}
+    if result := bench.call("both sides", measure, source=options.model, **settings):
+        times, scores = result["seconds"], result["perplexity"]
+        rows = [
+            {"Model": side, "Seconds": time, "Speed, ×": times["resident"] / time, "Perplexity": scores[side]}
+            for side, time in times.items()
+        ]
+        bench.table(f"{options.model}, {options.samples} × {options.length} tokens, {result['dtype']}", rows)

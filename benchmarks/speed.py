@@ -1,80 +1,88 @@
 """Time of whole jobs, as a multiple of one plain float32 transformers forward pass over the same tokens.
 
-    python benchmarks/speed.py --calibration valid.txt [--methods auto io-svd] [--workers 2] [--layers 10]
-
-A job is timed from reading the weights to the exported files, at keep 0.6, in a fresh store.
+A job is timed from reading the weights to the exported files. Use --fresh to measure a finished case and the
+forward pass in the same sitting again.
 """
 
-import argparse
-import json
-import tempfile
 import time
-from pathlib import Path
+from functools import partial
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
-import rankfold
+from benchmarks.jobs import FURTHER_KEEP, VARIANT_HELP, run_job, stage_rows, usage_cells, variant_fields
+
+# On a CPU, with the default model and protocol.
+MOST_FORWARDS = {"svd-llm": 3, "io-svd": 6.5, "ftc": 8, "auto": 9}
+MOST_FOR_TWO_WORKERS = 1.25
 
 
-def forward_seconds(folder, samples, length):
+def add_options(parser):
+    add = parser.add_argument
+    add("--calibration", required=True, help="a text file")
+    add("--model", default="HuggingFaceTB/SmolLM2-135M")
+    add("--layers", type=int, help="keep only the model's first layers")
+    add("--jobs", nargs="+", default=list(MOST_FORWARDS), help=VARIANT_HELP)
+    add("--workers", nargs="*", type=int, default=[2], help="numbers of Ray workers for the jobs of --ray")
+    add("--ray", nargs="*", default=["auto"], help="the jobs that also run on Ray")
+    add("--further", nargs="*", default=["io-svd"], help=f"the jobs that go on to keep {FURTHER_KEEP}")
+    add("--samples", type=int, default=32)
+    add("--length", type=int, default=512)
+
+
+@torch.no_grad()
+def time_forward(model, samples, length):
+    from transformers import AutoModelForCausalLM
+
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).to(device)
+    model = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).to(device)
     batches = torch.randint(model.config.vocab_size, (samples, length), device=device).split(4)
-    with torch.no_grad():
-        model(batches[0], use_cache=False).logits[0, 0, 0].item()
-        started = time.perf_counter()
-        for batch in batches:
-            model(batch, use_cache=False).logits[0, 0, 0].item()
-    return time.perf_counter() - started
+    model(batches[0], use_cache=False).logits[0, 0, 0].item()
+    started = time.perf_counter()
+    for batch in batches:
+        model(batch, use_cache=False).logits[0, 0, 0].item()
+    return {"seconds": time.perf_counter() - started}
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--calibration", required=True)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
-    parser.add_argument("--layers", type=int, help="keep only the model's first layers")
-    parser.add_argument("--methods", nargs="+", default=["svd-llm", "io-svd", "ftc", "auto"])
-    parser.add_argument("--workers", nargs="+", type=int, default=[1])
-    parser.add_argument("--samples", type=int, default=32)
-    parser.add_argument("--length", type=int, default=512)
-    args = parser.parse_args()
-    with tempfile.TemporaryDirectory() as name:
-        folder, model = Path(name), args.model
-        if args.layers:
-            model = str(folder / "model")
-            AutoModelForCausalLM.from_pretrained(args.model, num_hidden_layers=args.layers).save_pretrained(
-                model
-            )
-            AutoTokenizer.from_pretrained(args.model).save_pretrained(model)
-        baseline = forward_seconds(model, args.samples, args.length)
-        print(json.dumps({"forward": round(baseline, 1)}), flush=True)
-        for method in args.methods:
-            for workers in args.workers:
-                job = {
-                    "model": model,
-                    "output": str(folder / f"{method}-{workers}"),
-                    "keep": 0.6,
-                    "method": method,
-                    "calibration": {"data": args.calibration, "samples": args.samples, "length": args.length},
-                    "evaluation": None,
-                    "cluster": {"workers": workers},
-                }
-                planned = sum(rankfold.plan(job).seconds.values())
-                started = time.perf_counter()
-                (report,) = rankfold.run(job)
-                seconds = time.perf_counter() - started
-                row = {
-                    "method": method,
-                    "workers": workers,
-                    "seconds": round(seconds, 1),
-                    "planned": round(planned),
-                }
-                print(
-                    json.dumps(row | {"forwards": round(seconds / baseline, 2), "stages": report.seconds}),
-                    flush=True,
-                )
+def _shorten(source, layers, folder):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    if layers and not (folder / "tokenizer_config.json").exists():
+        AutoModelForCausalLM.from_pretrained(source, num_hidden_layers=layers).save_pretrained(folder)
+        AutoTokenizer.from_pretrained(source).save_pretrained(folder)
 
 
-if __name__ == "__main__":
-    main()
+def _row(variant, workers, result, forward, alone):
+    seconds, further = result["seconds"], result.get("further_seconds")
+    return {
+        "Job": variant,
+        "Workers": workers,
+        "Seconds": seconds,
+        "A layer": seconds / result["layers"],
+        "`plan` said": sum(result["forecast"]["seconds"].values()),
+        "Forward passes": forward and seconds / forward["seconds"],
+        "CPU target": MOST_FORWARDS.get(variant),
+        f"× one worker (two: ≤ {MOST_FOR_TWO_WORKERS})": alone and seconds / alone["seconds"],
+        "A further keep, seconds": further,
+    } | usage_cells(result)
+
+
+def run(bench, options):
+    shortened = bench.work / "models" / f"{options.model.replace('/', '_')}-{options.layers}-layers"
+    model = str(shortened) if options.layers else options.model
+    prepare = partial(_shorten, options.model, options.layers, shortened)
+    sizes = {"samples": options.samples, "length": options.length}
+    forward, rows = bench.call("forward", time_forward, prepare, model=model, **sizes), []
+    for variant in options.jobs:
+        job = variant_fields(variant) | {"model": model, "calibration": {"data": options.calibration} | sizes}
+        further = variant in options.further
+        alone = run_job(bench, variant, job | {"cluster": {"workers": 1}}, prepare, further=further)
+        rows += [_row(variant, 1, alone, forward, None)] if alone else []
+        for workers in options.workers if variant in options.ray else ():
+            spread = job | {"cluster": {"workers": workers}}
+            result = run_job(bench, f"{variant}, {workers} workers", spread, prepare)
+            rows += [_row(variant, workers, result, forward, alone)] if result else []
+    layers = f", first {options.layers} layers" if options.layers else ""
+    took = f"; one forward pass took {forward['seconds']:.1f} s" if forward else ""
+    bench.table(f"{options.model}{layers}, {options.samples} × {options.length} tokens{took}", rows)
+    bench.table("Seconds in each stage", stage_rows(bench.cases))
+    bench.table("Seconds in each stage, for one layer", stage_rows(bench.cases, per_layer=True))

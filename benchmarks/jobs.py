@@ -1,0 +1,113 @@
+"""One compression job, timed from reading the weights to the exported files, in a fresh store."""
+
+import os
+import time
+from contextlib import ExitStack
+from pathlib import Path
+from unittest.mock import patch
+
+import torch
+
+import rankfold
+from benchmarks.harness import gigabytes
+from rankfold.recipe import METHODS
+
+VARIANT_HELP = "METHOD[+PRECISION][+refine][@KEEP], such as auto+int4@0.22; keep is 0.6 unless given"
+# The integer precisions get budgets at which they must truncate as well.
+EVERY_VARIANT = [*METHODS, "io-svd+remap", "auto+int8@0.4", "auto+int4@0.22", "auto+refine"]
+FURTHER_KEEP = 0.5
+
+
+def variant_fields(variant):
+    names, _, keep = variant.partition("@")
+    method, *extras = names.split("+")
+    fields = {"method": method, "keep": float(keep or 0.6), "evaluation": None}
+    for extra in extras:
+        fields |= {"refine": True} if extra == "refine" else {"precision": extra}
+    return fields
+
+
+def _folder_bytes(folder):
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
+def _device_peak(worker):
+    return torch.cuda.max_memory_reserved() if worker.device.type == "cuda" else None
+
+
+def _noting_device_peaks(peaks):
+    """An actor's peak can only be asked for before its pool closes."""
+    from rankfold.cluster.ray_pool import RayPool
+
+    close = RayPool.close
+
+    def ask_and_close(pool):
+        try:
+            peaks.extend(pool.fetch(pool.call_all(_device_peak)))
+        finally:
+            close(pool)
+
+    return patch.object(RayPool, "close", ask_and_close)
+
+
+def _timed(job):
+    run, started = rankfold.run, time.perf_counter()
+    (report,) = run(job)
+    return report, time.perf_counter() - started
+
+
+def time_job(job, folder, further=False, device_cap=None, one_actor=False):
+    """`one_actor` puts a lone worker, which would run in process, on a private Ray cluster."""
+    folder, cluster, peaks = Path(folder), job.get("cluster", {}), []
+    job = job | {"output": str(folder / "output"), "store": str(folder / "store")}
+    if device_cap:
+        torch.cuda.set_per_process_memory_fraction(device_cap / torch.cuda.mem_get_info()[1])
+    with ExitStack() as stack:
+        if one_actor:
+            from rankfold.cluster.ray_session import ray_session
+
+            cores, gpus = len(os.sched_getaffinity(0)), min(1, torch.cuda.device_count())
+            stack.enter_context(ray_session(None, cores, gpus, 2 << 30))
+            job["cluster"] = cluster | {"workers": 1, "address": "auto"}
+        if on_ray := one_actor or cluster.get("workers", 1) > 1:
+            stack.enter_context(_noting_device_peaks(peaks))
+        report, seconds = _timed(job)
+        if torch.cuda.is_available() and not on_ray:
+            peaks.append(torch.cuda.max_memory_reserved())
+        # Afterwards, or it would warm the job's caches.
+        forecast = rankfold.plan(job)
+        result = {
+            "seconds": seconds,
+            "stages": report.seconds,
+            "layers": forecast.layers,
+            "device_peak": max(filter(None, peaks), default=None),
+            "store": _folder_bytes(folder / "store"),
+            "statistics": _folder_bytes(folder / "store" / "artifacts" / "statistics"),
+            "forecast": forecast.model_dump(),
+        }
+        if further:
+            result["further_seconds"] = _timed(job | {"keep": FURTHER_KEEP, "output": str(folder / "next")})[
+                1
+            ]
+    return result
+
+
+def run_job(bench, name, job, prepare=None, **settings):
+    return bench.call(name, time_job, prepare, job=job, folder=str(bench.scratch), **settings)
+
+
+def usage_cells(result):
+    return {
+        "Device, GB": gigabytes(result["device_peak"]),
+        "Host, GB": gigabytes(result["host_peak"]),
+        "Store, GB": gigabytes(result["store"]),
+    }
+
+
+def stage_rows(results, per_layer=False):
+    return [
+        {"Job": name}
+        | {stage: time / (result["layers"] if per_layer else 1) for stage, time in result["stages"].items()}
+        for name, result in results.items()
+        if result and "stages" in result
+    ]
