@@ -51,6 +51,7 @@ def test_a_job_on_s3_equals_one_on_disk_mends_damage_and_cleans_up(job, bucket, 
     (report,) = rankfold.run(fields)
     assert report.perplexity == on_disk.perplexity
     assert shards() == shard_bytes(tmp_path / "out")
+    assert {"README.md", "report.html"} <= objects(bucket, "out/").keys()
     assert not any(b"not-to-be-seen" in data for data in objects(bucket, "out/").values())
 
     next(

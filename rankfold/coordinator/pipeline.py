@@ -13,7 +13,7 @@ from rankfold.coordinator.engine import Engine
 from rankfold.coordinator.evaluate import evaluate
 from rankfold.coordinator.export import export, is_exported
 from rankfold.coordinator.fit import fit
-from rankfold.coordinator.keys import Keys, model_key
+from rankfold.coordinator.keys import Keys, model_key, sequences_digest
 from rankfold.coordinator.plan import Budget, Plan
 from rankfold.coordinator.remap import remap
 from rankfold.coordinator.resources import object_bytes
@@ -22,7 +22,7 @@ from rankfold.jobfile import JobLike, load_job
 from rankfold.models.writing import to_json
 from rankfold.progress import Progress
 from rankfold.report import Report
-from rankfold.storage.hashing import tensor_digest
+from rankfold.reporting.documents import write_documents
 from rankfold.storage.output import Output
 from rankfold.storage.store import Store
 
@@ -31,13 +31,14 @@ def _prepare(plan: Plan, store: Store, engine: Engine) -> Context:
     with engine.progress.timed("data"):
         model = model_key(store, plan.checkpoint)
         windows = load_windows(plan, engine, store, model)
-    keys = Keys(plan, model, tensor_digest(windows.calibration), tensor_digest(windows.guard))
+    keys = Keys(plan, model, sequences_digest(windows.calibration), sequences_digest(windows.guard))
     return Context(plan, store, engine, windows, keys)
 
 
-def _compress(context: Context, budget: Budget) -> None:
+def _compress(context: Context, budget: Budget, finished: list[Report]) -> None:
     if is_exported(context, budget):
         return
+    write_documents(finished, context.plan.checkpoint.source)  # this budget may take hours
     preflight.check_again(context.plan, context.engine, budget)
     calibrate(context)
     decompose(context)
@@ -54,7 +55,7 @@ def _judge(context: Context, budget: Budget) -> Report:
     report.output, report.job, report.perplexity = budget.output, job.model_dump(mode="json"), {}
     if context.windows.evaluation:
         with folder.on_disk(job.cluster.scratch) as path:
-            report.perplexity = evaluate(context, str(path))
+            report.perplexity, report.samples = evaluate(context, str(path))
     # Running a finished job again leaves the times that it took.
     report.seconds = {stage: round(value, 2) for stage, value in seconds.items()} | report.seconds
     seconds.clear()
@@ -77,6 +78,7 @@ def run(job: JobLike) -> list[Report]:
         Output(job.output).check_writable()
         context = engine.persist(partial(_prepare, plan, store, engine))
         for budget in plan.budgets:
-            engine.persist(partial(_compress, context, budget))
+            engine.persist(partial(_compress, context, budget, reports))
             reports.append(engine.persist(partial(_judge, context, budget)))
+        write_documents(reports, plan.checkpoint.source)
     return reports

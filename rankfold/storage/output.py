@@ -1,6 +1,7 @@
 """An output folder. A manifest says which files are ours, and nothing else is ever changed or deleted."""
 
 import json
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,9 +14,14 @@ from rankfold.storage.disk import DiskFolder
 from rankfold.storage.folder import TEMPORARY, open_folder
 from rankfold.storage.hashing import file_digest
 
+log = logging.getLogger(__name__)
+
 MANIFEST = "rankfold-manifest.json"
 # Written again after each evaluation, so they have no checksum.
 REPORTS = ("report.json",)
+# Written from the report, for people, who may edit or replace them. The manifest holds, for each, the
+# checksums that are ours and what each was written from.
+CARD, PAGE = DOCUMENTS = ("README.md", "report.html")
 
 
 def _is_shard(name: str) -> bool:
@@ -46,8 +52,11 @@ class Output:
             names = self.folder.names()
         except OSError as error:
             raise InputError(f"output: cannot use {location}: {error}") from None
-        files = self._manifest()["files"] if names else {}
+        manifest = self._manifest() if names else {"files": {}}
+        files = manifest["files"]
         ours = {name.split("/")[0] for name in files} | {MANIFEST, *(REPORTS if files else ())}
+        if "documents" in manifest or (files and set(REPORTS) <= set(names)):  # a job's result
+            ours |= set(DOCUMENTS)
         for name in set(names) - ours:
             if not name.startswith(TEMPORARY) and not (
                 name.startswith("keep-") and self.folder.is_folder(name)
@@ -56,9 +65,7 @@ class Output:
                     f"output: {location} holds other files, such as {name}; name a new or empty folder"
                 )
         for name, digest in files.items():
-            if not digest or _is_shard(name) or not self.folder.exists(name):
-                continue
-            if xxhash.xxh3_128_hexdigest(self.folder.read(name)) != digest:
+            if digest and not _is_shard(name) and self._checksum(name) not in (None, digest):
                 raise InputError(f"output: {location}/{name} was edited; move it away, or name a new folder")
 
     def check_writable(self) -> None:
@@ -98,12 +105,43 @@ class Output:
             }
             files = {name: file_digest(path) for name, path in paths.items() if name not in REPORTS}
             earlier = self._manifest()["files"]
-            self._write_manifest(None, dict.fromkeys([*earlier, *files]))
+            for name in DOCUMENTS:
+                if self.origin_of(name):
+                    self.folder.remove(name)
+            documents: dict[str, Any] = {"documents": {}} if set(REPORTS) <= set(paths) else {}
+            self._write_manifest({"key": None, "files": dict.fromkeys([*earlier, *files]), **documents})
             for name in ["config.json", *REPORTS, *earlier]:
                 self.folder.remove(name)
             for name in sorted(paths, key="config.json".__eq__):
                 self.folder.move_in(paths[name], name)
-            self._write_manifest(key, files)
+            self._write_manifest({"key": key, "files": files, **documents})
 
-    def _write_manifest(self, key: str | None, files: dict[str, Any]) -> None:
-        self.folder.write(MANIFEST, json.dumps({"key": key, "files": files}, indent=2).encode())
+    def _checksum(self, name: str) -> str | None:
+        return xxhash.xxh3_128_hexdigest(self.folder.read(name)) if self.folder.exists(name) else None
+
+    def origin_of(self, document: str) -> str | None:
+        """What a document was written from. None if it is missing, or not as we wrote it."""
+        ours = self._manifest().get("documents", {}).get(document)
+        return ours.get(self._checksum(document)) if ours else None
+
+    def write_document(self, name: str, origin: str, render: Callable[[], bytes]) -> None:
+        """Leaves the file alone if it is the user's, or was written from `origin` already."""
+        earlier = self.origin_of(name)
+        if earlier == origin:
+            return
+        if earlier is None and name in self.folder.names():
+            log.warning(
+                "%s/%s is yours, so it stays, and may not describe this result. Move it away for a new one.",
+                self.folder.location,
+                name,
+            )
+            return
+        content, manifest = render(), self._manifest()
+        # Both versions are ours, as the job may stop between the two writes.
+        ours = {self._checksum(name): earlier} if earlier else {}
+        manifest.setdefault("documents", {})[name] = ours | {xxhash.xxh3_128_hexdigest(content): origin}
+        self._write_manifest(manifest)
+        self.folder.write(name, content)
+
+    def _write_manifest(self, manifest: dict[str, Any]) -> None:
+        self.folder.write(MANIFEST, json.dumps(manifest, indent=2).encode())

@@ -1,0 +1,48 @@
+"""`README.md`: the model card, with the front matter that the Hugging Face hub reads."""
+
+import json
+from typing import Any
+
+from rankfold.report import Report
+from rankfold.reporting.figures import all_rows
+from rankfold.reporting.findings import findings, untouched_sentence
+from rankfold.reporting.public import Origin, public_job, with_public_names
+from rankfold.reporting.rendering import render
+
+_WITH_IMAGES = "AutoModelForImageTextToText"
+_LICENCE_FILES = ("licen", "copying", "notice", "use_policy")
+
+
+def _front_matter(report: Report, origin: Origin, sees_images: bool) -> dict[str, Any]:
+    # The hub refuses a `base_model` that is not one of its ids.
+    matter: dict[str, Any] = {"base_model": origin.hub_id} if origin.hub_id else {}
+    if origin.hub_id and report.job["precision"] != "source":
+        matter["base_model_relation"] = "quantized"
+    return {
+        **matter,
+        **origin.licence,
+        "library_name": "transformers",
+        "pipeline_tag": "image-text-to-text" if sees_images else "text-generation",
+        "tags": ["rankfold", "compressed"],
+    }
+
+
+def render_card(report: Report, origin: Origin, config: dict[str, Any], files: list[str]) -> bytes:
+    """`config` and `files` are the output's."""
+    report, auto_map = with_public_names(report), config.get("auto_map", {})
+    job, sees_images = public_job(report, origin), _WITH_IMAGES in auto_map
+    return render(
+        "card.md",
+        report=report,
+        origin=origin,
+        job=job,
+        front_matter=_front_matter(report, origin, sees_images),
+        rows=all_rows(report),
+        findings=findings(report),
+        untouched=untouched_sentence(report.untouched, report.bytes.model_before),
+        folder=json.dumps(job["output"], ensure_ascii=False),
+        model_class=_WITH_IMAGES if sees_images else "AutoModelForCausalLM",
+        reader="processor" if sees_images else "tokenizer",
+        has_code=bool(auto_map),
+        licence_files=[name for name in files if name.lower().startswith(_LICENCE_FILES)],
+    )
