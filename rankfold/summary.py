@@ -69,6 +69,7 @@ def summarise_plan(plan: Forecast) -> RenderableType:
     return Group(
         Text(f"{plan.model}: {show_bytes(plan.model_bytes)} in {plan.layers} layers", style="bold"),
         Text(f"{plan.matrices} targets of {show_bytes(plan.target_bytes)}; {plan.workers} × {plan.device}"),
+        Text(untouched_sentence(plan.untouched, plan.model_bytes)),
         *([Text(f"Assumes {plan.assumed}.")] if plan.assumed else []),
         Text("\nEach output's size, and the share of the rank that each precision would leave at that size:"),
         table(["output", "keep", "size", *plan.outputs[0].rank_by_precision], outputs),

@@ -97,7 +97,7 @@ def test_no_private_place_is_published():
         "model": "/home/ada/models/tiny",
         "output": "s3://ada-bucket/small",
         "store": "/home/ada/store",
-        "calibration": {"data": "~ada/*.jsonl"},
+        "calibration": {"data": {"path": "~ada/*.jsonl", "images": "/home/ada/pictures"}},
         "evaluation": {"data": data},
         "cluster": {"address": "ray://ada-head:10001", "scratch": "/home/ada/tmp"},
     }

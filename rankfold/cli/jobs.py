@@ -42,3 +42,10 @@ def clean(job_file: JobFile, overrides: Overrides = None) -> None:
 
         home = StoreHome(load_job(job_file, overrides or ()).store_location)
         typer.echo(f"Freed {show_bytes(home.clean())} in {home.folder.location}")
+
+
+def schema() -> None:
+    """Print the JSON Schema of a job file, for editors."""
+    from rankfold.editor_schema import job_schema
+
+    show(True, job_schema())

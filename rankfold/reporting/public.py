@@ -54,7 +54,7 @@ def _short_data(data: Any) -> Any:
     if isinstance(data, list):
         return [_short_data(item) for item in data]
     if isinstance(data, dict):
-        return data | {key: _short(data[key]) for key in ("path", "label") if key in data}
+        return data | {key: _short(data[key]) for key in ("path", "label", "images") if key in data}
     return _short(data)
 
 
