@@ -11,10 +11,10 @@ import torch
 from torch.nn.functional import cross_entropy
 
 import rankfold
-from rankfold.coordinator.evaluate import perplexities
 from rankfold.coordinator.resources import Workload, choose_limits
 from rankfold.inference.subject import Subject, start_engine
 from rankfold.job import Cluster
+from rankfold.models.sequences import Sequences
 from rankfold.workers.fast_linear import FastLinear
 
 
@@ -46,7 +46,9 @@ def measure(source, samples, length, repeats, device):
         rows = choose_limits(workload, engine.hosts[0], None, 1).micro_batch_tokens // length
         model = rankfold.load(source, dtype=dtype).to(device)
         sides = {
-            "streamed": lambda part: perplexities(engine, checkpoint, structure, {"": part}, "streamed")[""],
+            "streamed": lambda part: (
+                score(engine, checkpoint, structure, {"": Sequences(part)})[""].perplexity
+            ),
             "resident": lambda part: resident_perplexity(model, part, rows),
         }
         for score in sides.values():

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
-from pydantic import BeforeValidator, Discriminator, Field, Tag, field_validator
+from pydantic import BeforeValidator, Discriminator, Field, JsonValue, Tag, field_validator
 
 from rankfold.errors import InputError
 from rankfold.schema import Count, Natural, Positive, Section, Text
@@ -43,6 +43,8 @@ class Source(Section):
     split: Text | None = None
     column: Text | None = None
     label: Text | None = None
+    images: Text | None = None
+    processor: dict[str, JsonValue] = {}
 
     @property
     def name(self) -> str:
@@ -176,7 +178,9 @@ def relocated(job: "Job", move: Callable[[str], str]) -> dict[str, Any]:
     def moved(item: str | Source) -> Any:
         source = as_source(item)
         if source.is_local and (path := move(source.path)) != source.path:
-            item = source.model_copy(update={"path": path, "label": source.name})
+            item = source = source.model_copy(update={"path": path, "label": source.name})
+        if source.images:
+            item = source.model_copy(update={"images": move(source.images)})
         return item if isinstance(item, str) else item.model_dump(exclude_defaults=True)
 
     def dumped(section: Calibration | Evaluation) -> dict[str, Any]:

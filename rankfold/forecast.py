@@ -20,6 +20,7 @@ class Forecast(BaseModel):
     matrices: int
     model_bytes: int
     target_bytes: int
+    untouched: dict[str, int]  # the bytes that are no target, by kind
     outputs: list[PlannedOutput]
     device: str
     workers: int

@@ -37,7 +37,7 @@ class Quality(BaseModel):
     calibration_overlap: float  # the share of this text that was also calibration text
     kl: float | None = None  # KL(dense ‖ compressed), in nats a token
     top1_agreement: float | None = None
-    drift: list[float] = []  # ‖compressed − dense‖ / ‖dense‖ of the residual stream after each layer
+    drift: list[float] = []  # each token's ‖compressed − dense‖ / ‖dense‖ after each layer, as a mean
     dense_accuracy: float | None = None  # where the rows are multiple-choice questions
     accuracy: float | None = None
 

@@ -15,15 +15,16 @@ from transformers import AutoModelForCausalLM
 import rankfold
 from rankfold.coordinator import generate as generation
 from rankfold.coordinator.engine import Engine
-from rankfold.coordinator.evaluate import likelihoods, perplexities
 from rankfold.coordinator.generate import Prompt, generate
 from rankfold.coordinator.placement import place
+from rankfold.coordinator.scoring import likelihoods, score
 from rankfold.errors import WorkerLostError
 from rankfold.inference.completion import complete
 from rankfold.inference.scores import Exam, measure
 from rankfold.inference.subject import Subject
 from rankfold.inference.tasks import Tasks
 from rankfold.job import Cluster
+from rankfold.models.sequences import Sequences
 from rankfold.progress import Progress
 from rankfold.workers.generation import Sampling
 
@@ -89,7 +90,7 @@ def arrange(monkeypatch, chunk_tokens=None, **changes):
 
 
 def corpora():
-    return {"a": random_tokens(3, 40, 1).int(), "b": random_tokens(2, 40, 2).int()}
+    return {"a": Sequences(random_tokens(3, 40, 1).int()), "b": Sequences(random_tokens(2, 40, 2).int())}
 
 
 @torch.no_grad()
@@ -104,17 +105,17 @@ def perplexity(model, windows):
 @pytest.mark.parametrize("name", [*FAMILIES, *COMPRESSED])
 def test_perplexity_equals_transformers(engine, models, name):
     subject, whole = models(name)
-    scores = perplexities(engine, subject.checkpoint, subject.structure, corpora(), "test")
-    assert scores == pytest.approx(
-        {k: perplexity(whole, windows) for k, windows in corpora().items()}, rel=1e-4
-    )
+    scores = score(engine, subject.checkpoint, subject.structure, corpora())
+    for corpus, windows in corpora().items():
+        assert scores[corpus].perplexity == pytest.approx(perplexity(whole, windows.tokens), rel=1e-4)
 
 
 @pytest.mark.parametrize(("name", "other"), [("svd-llm", "qwen3"), ("gpt2", "llama")])
 def test_kl_and_agreement_equal_a_direct_computation(engine, models, name, other):
     (subject, whole), (reference, whole_reference) = models(name), models(other)
     result = measure(engine, subject, Exam(reference=reference), corpora())
-    for corpus, windows in corpora().items():
+    for corpus, sequences in corpora().items():
+        windows = sequences.tokens
         log_q, log_p = predictions(whole, windows), predictions(whole_reference, windows)
         expected = {
             "perplexity": perplexity(whole, windows),
@@ -134,10 +135,10 @@ def test_requests_of_many_lengths_score_as_they_do_alone(engine, models, name):
     requests += [((5, 6, likeliest), 1), ((5, 6, likeliest ^ 1), 1), ((5, 6), 0)]
     scores = likelihoods(engine, subject.checkpoint, subject.structure, requests)
     assert [greedy for _, greedy in scores[-3:]] == [True, False, True]
-    for (tokens, count), (score, _) in zip(requests, scores, strict=True):
+    for (tokens, count), (found, _) in zip(requests, scores, strict=True):
         ids = torch.tensor([tokens])
         each = predictions(whole, ids).gather(1, ids[:, 1:].T)
-        assert score == pytest.approx(float(each[len(each) - count :].sum()), rel=1e-4)
+        assert found == pytest.approx(float(each[len(each) - count :].sum()), rel=1e-4)
 
 
 def greedy(model, questions, new_tokens, ends):

@@ -38,16 +38,19 @@ def only(tmp_path):
 def test_a_mix_follows_its_weights_and_may_hold_self(load, only):
     windows = load(["self", {"path": only("w1"), "weight": 2.1}, only("w2")], {"samples": 4})
     first, second = VOCABULARY.index("w1"), VOCABULARY.index("w2")
-    assert sorted(windows.calibration[:, -1].tolist()) == [first] * 4 + [second] * 2 + [100, 101]
-    assert sorted(windows.evaluation[HELD_OUT][:, -1].tolist()) == [first, first, second, 102]
+    assert sorted(windows.calibration.tokens[:, -1].tolist()) == [first] * 4 + [second] * 2 + [100, 101]
+    assert sorted(windows.evaluation[HELD_OUT].tokens[:, -1].tolist()) == [first, first, second, 102]
 
 
 @pytest.mark.parametrize("evaluation", [{}, {"samples": 3}, {"samples": 5, "length": 100}])
 def test_held_out_text_is_apart_and_leaves_calibration_as_it_is(load, corpus, tmp_path, evaluation):
     mix = [str(corpus), str(write_corpus(tmp_path / "other.txt", seed=1))]
     windows = load(mix, evaluation)
-    assert torch.equal(windows.calibration, load(mix).calibration)
-    assert windows.evaluation[HELD_OUT].shape == (evaluation.get("samples", 32), evaluation.get("length", 48))
+    assert torch.equal(windows.calibration.tokens, load(mix).calibration.tokens)
+    assert windows.evaluation[HELD_OUT].tokens.shape == (
+        evaluation.get("samples", 32),
+        evaluation.get("length", 48),
+    )
     assert overlap(windows.evaluation[HELD_OUT], windows.calibration) == 0
 
 

@@ -23,7 +23,7 @@ class Finished:
 
     @property
     def tokens(self):
-        return self.context.windows.calibration.long()
+        return self.context.windows.calibration.tokens.long()
 
     def members(self):
         """The full name, layer index, group and projection of every target."""

@@ -13,6 +13,8 @@ from rankfold.errors import InputError
 _TEXT_MEASURES = {
     "perplexity": "perplexity",
     "reference_perplexity": "of reference",
+    "accuracy": "accuracy",
+    "reference_accuracy": "of reference",
     "kl": "KL",
     "top1_agreement": "top-1 agreement",
 }
@@ -30,7 +32,10 @@ def _tables(result: dict[str, Any]) -> list[Any]:
     parts: list[Any] = [Text(result["model"], style="bold")] if "model" in result else []
     if result["perplexity"]:
         keys = [key for key in _TEXT_MEASURES if key in result]
-        rows = [[name, *(f"{result[key][name]:.4f}" for key in keys)] for name in result["perplexity"]]
+        rows = [
+            [name, *(f"{result[key][name]:.4f}" if name in result[key] else "" for key in keys)]
+            for name in result["perplexity"]
+        ]
         parts.append(table(["data", *(_TEXT_MEASURES[key] for key in keys)], rows))
     rows = []
     for task, metrics in result.get("tasks", {}).items():
@@ -46,7 +51,7 @@ def evaluate(
     model: Annotated[
         str, typer.Argument(help="A hub id or a folder, or a job file for its outputs.", show_default=False)
     ],
-    data: Annotated[list[str] | None, typer.Option(help="Text to score; may be given several times.")] = None,
+    data: Annotated[list[str] | None, typer.Option(help="Text or image questions; may be repeated.")] = None,
     length: Annotated[int | None, typer.Option(min=2, help="Default: 2048, or the model's context.")] = None,
     samples: Annotated[
         int | None, typer.Option(min=1, help="Score the first N windows. Default: all.")

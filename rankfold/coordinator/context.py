@@ -3,12 +3,11 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-import torch
-
 from rankfold.coordinator.engine import Engine
 from rankfold.coordinator.keys import Keys
 from rankfold.coordinator.plan import Plan
 from rankfold.coordinator.windows import Windows
+from rankfold.models.sequences import Sequences
 from rankfold.storage.store import Store
 from rankfold.workers.task import LayerTask, Share
 
@@ -45,5 +44,7 @@ class Context:
     def begin(self, with_guard: bool = False) -> int:
         """Starts a pass over the calibration windows; see `Engine.begin`."""
         dtype = self.engine.compute_dtype(self.plan.dtype, gradients=True)
-        tokens = torch.cat([self.windows.calibration, self.windows.guard[: None if with_guard else 0]])
-        return self.engine.begin(self.plan.workload(dtype), dtype, tokens)
+        sequences = Sequences.join(
+            [self.windows.calibration, self.windows.guard[: None if with_guard else 0]]
+        )
+        return self.engine.begin(self.plan.workload(dtype), dtype, sequences)

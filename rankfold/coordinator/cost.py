@@ -73,7 +73,7 @@ def network_bytes(plan: Plan, workers: int) -> int:
         return 0
     recipe, job = plan.recipe, plan.job
     layers = sum(plan.checkpoint.layer_bytes)
-    sweeps = recipe.needs_statistics * (1 + recipe.needs_backward) + bool(job.evaluation)
+    sweeps = recipe.needs_statistics * (1 + recipe.needs_backward) + bool(job.evaluation) * len(plan.budgets)
     sent = (
         sweeps * plan.model_bytes * workers
         + _statistics(plan) * (workers - 1)
@@ -111,7 +111,7 @@ def stage_seconds(plan: Plan, workers: int, speed: Speed) -> dict[str, float]:
     seconds["decompose"] = 2 * eigh / min(workers, depth) * recipe.needs_spectra
     evaluated = plan.length * (job.evaluation.samples or _HELD_OUT_WINDOWS) if job.evaluation else 0
     evaluated *= max(1, len(job.evaluation.data)) if job.evaluation else 0
-    seconds["evaluate"] = evaluated * (layers + head) * (1 + len(plan.budgets))
+    seconds["evaluate"] = evaluated * (layers + head) * 2 * len(plan.budgets)
     for budget in plan.budgets:
         if recipe.sequential:
             moments = sum(

@@ -8,17 +8,17 @@ from itertools import pairwise
 from typing import Self, TypeVar
 
 import torch
-from torch import Tensor
 
 from rankfold.cluster.pool import Handle, Pool
 from rankfold.cluster.start import start_pool
+from rankfold.coordinator.embedding import embed
 from rankfold.coordinator.resources import Seat, Workload, choose_limits, choose_stride, compute_dtype
 from rankfold.errors import DamagedArtifactError, DeviceMemoryError, InputError, WorkerLostError
 from rankfold.job import Cluster
-from rankfold.models.checkpoint import Checkpoint
+from rankfold.models.checkpoint import Checkpoint, Weights
+from rankfold.models.sequences import Sequences
 from rankfold.progress import Progress
 from rankfold.storage.store import Store
-from rankfold.workers import sweep
 from rankfold.workers.host import Host, tune_allocator
 from rankfold.workers.worker import Worker
 
@@ -73,23 +73,32 @@ class Engine:
     def compute_dtype(self, stored: torch.dtype, gradients: bool) -> torch.dtype:
         return compute_dtype(self.pool.device, stored, gradients)
 
-    def begin(self, workload: Workload, dtype: torch.dtype, tokens: Tensor) -> int:
-        """Shards `tokens` and embeds them. Returns how many layers apart their inputs can be kept."""
+    def begin(self, workload: Workload, dtype: torch.dtype, sequences: Sequences) -> int:
+        """Shards `sequences` and embeds them. Returns how many layers apart their inputs can be kept."""
         pool, strides = self.pool, []
-        blueprint, shared = workload.checkpoint.blueprint, pool.share(tokens)
-        for rank, seat in enumerate(self.seats(len(tokens))):
+        blueprint, tokens = workload.checkpoint.blueprint, pool.share(sequences.tokens)
+        extents = {row: scene.extent for row, scene in sequences.scenes.items()}
+        for rank, seat in enumerate(self.seats(len(sequences))):
             limits = choose_limits(workload, seat.host, seat.cap, seat.neighbours, self.halvings)
             strides.append(choose_stride(workload, seat, limits))
-            pool.send(rank, Worker.begin, blueprint, dtype, shared, seat.shard, limits)
-        pool.send_all(sweep.embed, pool.share(workload.checkpoint.stem()))
+            pool.send(rank, Worker.begin, blueprint, dtype, tokens, extents, seat.shard, limits)
+        self.embed(workload.checkpoint, sequences)
         return max(strides)
+
+    def embed(self, checkpoint: Checkpoint, sequences: Sequences) -> None:
+        embed(self.pool, self.store, checkpoint, sequences, [s.shard for s in self.seats(len(sequences))])
 
     def walk(
         self, checkpoint: Checkpoint, indices: Iterable[int], advance: Callable[[str], None]
     ) -> Iterator[tuple[int, Handle]]:
+        return self.hand_out(checkpoint.layers(indices), advance)
+
+    def hand_out(
+        self, layers: Iterable[tuple[int, Weights]], advance: Callable[[str], None]
+    ) -> Iterator[tuple[int, Handle]]:
         """Each layer's weights, read and sent while the workers are still busy with the layer before."""
         previous = None
-        for index, weights in checkpoint.layers(indices):
+        for index, weights in layers:
             shared = self.pool.share(weights)
             self.pool.settle()
             if previous is not None:

@@ -48,7 +48,7 @@ def _fit_sequentially(
             if teacher and (index < last or refine):
                 pool.send_all(streams.advance_teacher)
             if refine and solved:
-                refine_layer(pool, task, solved, *context.windows.guard.shape)
+                refine_layer(pool, task, solved, *context.windows.guard.tokens.shape)
             if index in missing:
                 pool.send(index, streams.publish, keys[index])
             pool.send_all(streams.close_layer, index < last)

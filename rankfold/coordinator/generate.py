@@ -13,6 +13,7 @@ from rankfold.cluster.pool import Handle, Pool
 from rankfold.coordinator.engine import Engine
 from rankfold.coordinator.placement import Demand, Placement, place
 from rankfold.coordinator.resources import Workload
+from rankfold.errors import InputError
 from rankfold.models.checkpoint import Checkpoint
 from rankfold.models.decoding import Feed, cache_shapes
 from rankfold.models.structure import Structure
@@ -78,7 +79,7 @@ def _groups(prompts: list[Prompt], rows: int, length: int) -> Iterator[list[Prom
 def _load(engine: Engine, checkpoint: Checkpoint, placement: Placement, dtype: torch.dtype) -> None:
     pool, last = engine.pool, len(placement.spans) - 1
     for rank, limits in enumerate(placement.limits):
-        pool.send(rank, Worker.begin, checkpoint.blueprint, dtype, torch.zeros(0, 1), range(0), limits)
+        pool.send(rank, Worker.begin, checkpoint.blueprint, dtype, torch.zeros(0, 1), {}, range(0), limits)
     if placement.outer_held and last:
         pool.send(0, generation.hold_outer, checkpoint.stem())
         pool.send(last, generation.hold_outer, checkpoint.head())
@@ -122,8 +123,12 @@ def generate(
     sampling: Sampling,
     stop: Stop = lambda tokens: False,
     label: str = "generate",
+    resident: bool = False,
 ) -> list[list[int]]:
-    """The new tokens of each prompt. After a lost worker, only the unfinished batches start again."""
+    """The new tokens of each prompt. After a lost worker, only the unfinished batches start again.
+
+    With `resident`, a model is refused if the workers cannot hold it, which would make each token slow.
+    """
     shapes = cache_shapes(checkpoint.blueprint)
     finished: dict[int, list[int]] = {prompt.number: [] for prompt in prompts if not prompt.new_tokens}
 
@@ -134,6 +139,8 @@ def generate(
         length = max(len(prompt.tokens) + prompt.new_tokens for prompt in todo)
         demand = Demand(len(todo), max(len(prompt.tokens) for prompt in todo), shapes)
         placement = place(engine, Workload(checkpoint, structure, length, dtype.itemsize), demand)
+        if resident and len(placement.held) < checkpoint.depth:
+            raise InputError("the workers cannot hold the whole model; `rankfold generate` can stream it")
         chunk = None if demand.recurrent else min(limits.micro_batch_tokens for limits in placement.limits)
         waiting = deque(
             _Batch(group, sampling.seed, chunk) for group in _groups(todo, placement.rows, length)

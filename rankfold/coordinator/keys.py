@@ -9,8 +9,9 @@ from pathlib import Path
 
 from rankfold.coordinator.plan import Budget, Plan
 from rankfold.models.checkpoint import Checkpoint
+from rankfold.models.sequences import Sequences
 from rankfold.models.structure import Group
-from rankfold.storage.hashing import artifact_key, file_digest
+from rankfold.storage.hashing import artifact_key, file_digest, tensor_digest
 from rankfold.storage.store import Artifact, Store
 
 _AFTER_FIT = {"remap_rows", "remap_keep"}
@@ -36,6 +37,18 @@ def model_key(store: Store, checkpoint: Checkpoint) -> str:
     code = {name: content.hex() for name, content in blueprint.code.items()}
     weights = [content_digest(store, path) for path in checkpoint.files]
     return artifact_key("model", config=blueprint.config, code=code, forms=blueprint.forms, weights=weights)
+
+
+def ends_key(checkpoint: Checkpoint) -> str:
+    """Of all but the layers' weights."""
+    names = sorted(checkpoint.outer_names())
+    digests = [tensor_digest(tensor) for name in names for tensor in checkpoint.read([name]).values()]
+    return artifact_key("ends", config=checkpoint.blueprint.config, names=names, digests=digests)
+
+
+def sequences_digest(sequences: Sequences) -> str:
+    scenes = [f"{scene.digest}{scene.extent}" for scene in sequences.scenes.values()]
+    return "".join([tensor_digest(sequences.tokens), *scenes])
 
 
 class Keys:

@@ -2,6 +2,7 @@
 
 import math
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -78,6 +79,21 @@ class Plan:
             for group in groups
             for member in group.members
         }
+
+    def untouched(self) -> dict[str, int]:
+        """The bytes that are no target, by kind, the largest first."""
+        checkpoint, sizes = self.checkpoint, Counter[str]()
+        projections = {
+            f"{checkpoint.prefix(index)}{member.name}.weight"
+            for index, layout in enumerate(self.structure.layouts)
+            for member in layout.projections
+        }
+        for name, size in checkpoint.sizes.items():
+            if name not in projections:
+                sizes[checkpoint.kind_of(name)] += size
+            elif name.removesuffix(".weight") not in self.matrices:
+                sizes["other projections"] += size
+        return dict(sizes.most_common())
 
     @cached_property
     def other_bytes(self) -> int:

@@ -216,6 +216,7 @@ def forecast(job: JobLike) -> Forecast:
         matrices=len(plan.matrices),
         model_bytes=plan.model_bytes,
         target_bytes=plan.target_bytes,
+        untouched=plan.untouched(),
         outputs=[_planned(plan, budget) for budget in plan.budgets],
         device=device,
         workers=workers,

@@ -1,4 +1,4 @@
-"""The token windows that a job calibrates on and is judged on."""
+"""The sequences that a job calibrates on and is judged on."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,6 +15,8 @@ from rankfold.coordinator.own_samples import own_samples
 from rankfold.coordinator.plan import Plan, window_length
 from rankfold.data import SELF, Share
 from rankfold.errors import InputError
+from rankfold.models.reader import Reader
+from rankfold.models.sequences import Sequences
 from rankfold.models.structure import Structure
 from rankfold.models.text import Text
 from rankfold.storage.store import Store
@@ -26,17 +28,17 @@ _OVERLAP_RUN = 32
 
 @dataclass(frozen=True)
 class Windows:
-    calibration: Tensor
-    guard: Tensor  # on which `refine` is judged. Nothing is fitted to them, or the first fit would always win
-    evaluation: dict[str, Tensor]
+    calibration: Sequences
+    guard: Sequences  # judges `refine`. Nothing is fitted to them, or the first fit would always win
+    evaluation: dict[str, Sequences]
+    text: Text
 
 
-def check_vocabulary(windows: Tensor, structure: Structure) -> Tensor:
+def check_vocabulary(windows: Tensor, structure: Structure) -> None:
     if int(windows.max()) >= structure.vocabulary:
         raise InputError(
             f"model: its tokenizer gives id {int(windows.max())}, beyond its {structure.vocabulary} words"
         )
-    return windows
 
 
 def _apportion(total: int, sources: list[Share]) -> list[int]:
@@ -65,15 +67,17 @@ def _check_mix(sources: list[Share], counts: list[int]) -> None:
                 )
 
 
-def _mixed(parts: Sequence[Tensor], seed: int) -> Tensor:
+def _mixed(parts: Sequence[Sequences], seed: int) -> Sequences:
     """Shuffled, so that any run of windows is a mix too."""
-    windows = torch.cat(list(parts))
-    if len(parts) == 1:
-        return windows
-    return windows[torch.from_numpy(np.random.default_rng(seed).permutation(len(windows)))]
+    windows = Sequences.join(parts)
+    return (
+        windows
+        if len(parts) == 1
+        else windows[np.random.default_rng(seed).permutation(len(windows)).tolist()]
+    )
 
 
-def _draw(plan: Plan, text: Text, own: Callable[[range], Tensor], spare: int) -> list[Tensor]:
+def _draw(plan: Plan, reader: Reader, own: Callable[[range], Tensor], spare: int) -> list[Sequences]:
     """The calibration windows, the guard's, and up to `spare` others."""
     calibration = plan.job.calibration
     sources, seed = calibration.sources, calibration.seed
@@ -87,21 +91,31 @@ def _draw(plan: Plan, text: Text, own: Callable[[range], Tensor], spare: int) ->
         if sources[i].path == SELF:
             ends = pairwise(accumulate([0, counts[i], guards[i], spares[i]]))
             none = torch.empty(0, plan.length, dtype=torch.int32)
-            parts[i] = [own(range(start, stop)) if stop > start else none for start, stop in ends]
+            parts[i] = [Sequences(own(range(start, stop)) if stop > start else none) for start, stop in ends]
         else:
-            drawn, others = text.draw(sources[i], plan.length, counts[i], seed, guards[i] + spares[i])
+            drawn, others = reader.draw(sources[i], plan.length, counts[i], seed, guards[i] + spares[i])
             parts[i] = [drawn, others[: guards[i]], others[guards[i] :]]
     return [_mixed(kind, seed) for kind in zip(*(parts[i] for i in range(len(sources))), strict=True)]
 
 
+def _recut(held_out: Sequences, text: Text, length: int) -> Sequences:
+    """Held-out sequences at the evaluation's length."""
+    if length == held_out.length:
+        return held_out
+    if (longest := max((scene.extent.length for scene in held_out.scenes.values()), default=0)) > length:
+        raise InputError(f"evaluation.length: a held-out row with images takes {longest} tokens; raise it")
+    windows = text.cut(held_out.windows()[:, len(text.prefix) :].flatten(), length, single_bos=True)
+    return Sequences.join([held_out.only_scenes(length), Sequences(windows)])
+
+
 def load_windows(plan: Plan, engine: Engine, store: Store, model: str) -> Windows:
     job, calibration = plan.job, plan.job.calibration
-    text = Text(plan.checkpoint.source.folder, job.trust_remote_code)
-    evaluation, spare, length = {}, 0, plan.length
+    reader = Reader(plan.checkpoint, job.trust_remote_code)
+    text, evaluation, spare, length = reader.text, {}, 0, plan.length
     if job.evaluation is not None:
         length = window_length("evaluation.length", job.evaluation.length or plan.length, plan.structure)
         evaluation = {
-            source.name: text.first_windows(source, length, job.evaluation.samples)
+            source.name: reader.first(source, length, job.evaluation.samples)
             for source in job.evaluation.sources
         }
         wanted = job.evaluation.samples or _HELD_OUT_WINDOWS
@@ -110,7 +124,7 @@ def load_windows(plan: Plan, engine: Engine, store: Store, model: str) -> Window
         )
 
     drawn, guard, held_out = _draw(
-        plan, text, partial(own_samples, plan, engine, store, model, text.tokenizer), spare
+        plan, reader, partial(own_samples, plan, engine, store, model, text.tokenizer), spare
     )
     if plan.guard_windows and not len(guard):
         raise InputError(
@@ -118,21 +132,22 @@ def load_windows(plan: Plan, engine: Engine, store: Store, model: str) -> Window
             "lower `calibration.samples`, or add text"
         )
     if spare:
-        tokens = held_out[:, len(text.prefix) :].flatten()
-        evaluation[HELD_OUT] = text.cut(tokens, length, single_bos=length != plan.length)[:wanted]
+        evaluation[HELD_OUT] = _recut(held_out, text, length)[:wanted]
         if not len(evaluation[HELD_OUT]):
             names = ", ".join(source.name for source in calibration.sources)
             raise InputError(
                 f"evaluation: calibration takes {len(drawn)} windows of {names} and leaves too few to hold "
                 "out; lower `calibration.samples`, name `evaluation.data`, or set `evaluation: null`"
             )
-    for windows in (torch.cat([drawn, guard]), *evaluation.values()):
-        check_vocabulary(windows, plan.structure)
-    return Windows(drawn, guard, evaluation)
+    for sequences in (Sequences.join([drawn, guard]), *evaluation.values()):
+        check_vocabulary(sequences.tokens, plan.structure)
+    return Windows(drawn, guard, evaluation, text)
 
 
-def overlap(windows: Tensor, calibration: Tensor) -> float:
+def _shared_runs(windows: Tensor, calibration: Tensor) -> float:
     """The share of runs of 32 tokens in `windows` that also stand in `calibration`."""
+    if not (len(windows) and len(calibration)):
+        return 0
     run = min(_OVERLAP_RUN, windows.shape[1], calibration.shape[1])
     multipliers = torch.randint(1 << 62, (run,), generator=torch.Generator().manual_seed(0))
 
@@ -140,3 +155,10 @@ def overlap(windows: Tensor, calibration: Tensor) -> float:
         return torch.cat([(row.unfold(0, run, step) * multipliers).sum(1) for row in rows])
 
     return float(torch.isin(hashes(windows, run), hashes(calibration, 1)).double().mean())
+
+
+def overlap(sequences: Sequences, calibration: Sequences) -> float:
+    """The share of `sequences` that calibration has seen. A row with images counts whole or not at all."""
+    seen, windows = {scene.digest for scene in calibration.scenes.values()}, sequences.windows()
+    scenes = sum(scene.digest in seen for scene in sequences.scenes.values())
+    return (scenes + len(windows) * _shared_runs(windows, calibration.windows())) / len(sequences)

@@ -10,9 +10,9 @@ from lm_eval.models.utils import handle_stop_sequences, normalize_gen_kwargs, po
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from rankfold.coordinator.engine import Engine
-from rankfold.coordinator.evaluate import likelihoods
 from rankfold.coordinator.generate import Prompt, Stop, generate
 from rankfold.coordinator.plan import DEFAULT_LENGTH
+from rankfold.coordinator.scoring import likelihoods
 from rankfold.errors import InputError
 from rankfold.inference.subject import Subject
 from rankfold.workers.generation import Sampling
@@ -113,5 +113,7 @@ class StreamedLM(TemplateLM):  # type: ignore[misc]
                 self._engine, subject.checkpoint, subject.structure, prompts, sampling, self._stop(stops)
             )
             for prompt, tokens in zip(prompts, written, strict=True):
-                texts[prompt.number] = postprocess_generated_text(subject.decode(tokens), list(stops), None)
+                texts[prompt.number] = postprocess_generated_text(
+                    subject.text.decode(tokens), list(stops), None
+                )
         return texts

@@ -5,8 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from jinja2 import TemplateError
-
 from rankfold.coordinator.engine import Engine
 from rankfold.coordinator.generate import Prompt, generate
 from rankfold.errors import InputError
@@ -53,33 +51,9 @@ def read_prompts(path: Path) -> list[Question]:
     return [_question(line, place) if as_json else line for place, line in read_lines(path, "--prompts")]
 
 
-def _encode(subject: Subject, question: Question, chat: bool) -> list[int]:
-    tokenizer = subject.tokenizer
-    if chat and tokenizer.chat_template:
-        messages = [{"role": "user", "content": question}] if isinstance(question, str) else question
-        try:
-            text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-        except (TemplateError, TypeError, ValueError) as error:
-            raise InputError(f"the model's chat template refuses it: {error}") from None
-        special = False  # the template writes them
-    elif isinstance(question, str):
-        text, special = question, True
-    else:
-        raise InputError(
-            "`messages` need a chat template" + ("; the model has none" if chat else "; drop --no-chat")
-        )
-    try:
-        text.encode()
-    except UnicodeError:
-        raise InputError("it is not valid UTF-8 text") from None
-    return subject.checked(tokenizer(text, add_special_tokens=special, verbose=False).input_ids)
-
-
 def _prompt(subject: Subject, number: int, question: Question, new_tokens: int, chat: bool) -> Prompt:
     try:
-        tokens = _encode(subject, question, chat)
-        if not tokens:
-            raise InputError("it is empty, and the tokenizer adds no start token")
+        tokens = subject.checked(subject.text.prompt(question, chat))
         room = subject.structure.context - len(tokens) if subject.structure.context else new_tokens
         if room < 1:
             raise InputError(
@@ -106,8 +80,8 @@ def complete(
         engine, subject.checkpoint, subject.structure, prompts, sampling, lambda tokens: tokens[-1] in ends
     )
     return [
-        Completion(question, subject.decode(tokens[:-1]), tokens, "eos")
+        Completion(question, subject.text.decode(tokens[:-1]), tokens, "eos")
         if tokens[-1] in ends
-        else Completion(question, subject.decode(tokens), tokens, "length")
+        else Completion(question, subject.text.decode(tokens), tokens, "length")
         for question, tokens in zip(questions, written, strict=True)
     ]

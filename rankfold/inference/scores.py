@@ -7,24 +7,24 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from rankfold.coordinator.engine import Engine
-from rankfold.coordinator.evaluate import comparisons, perplexities
 from rankfold.coordinator.keys import model_key
 from rankfold.coordinator.plan import Plan, window_length
 from rankfold.coordinator.resources import object_bytes
+from rankfold.coordinator.scoring import score
 from rankfold.coordinator.windows import check_vocabulary, load_windows
 from rankfold.data import SELF, Source, as_source
 from rankfold.errors import InputError
 from rankfold.inference.subject import Subject, start_engine
 from rankfold.inference.tasks import Tasks
 from rankfold.job import Cluster, Job
+from rankfold.models.sequences import Sequences
 from rankfold.progress import Progress
 from rankfold.storage.output import Output
 from rankfold.storage.store import Store
 
-Corpora = dict[str, Tensor]
+Corpora = dict[str, Sequences]
 
 
 @dataclass(frozen=True)
@@ -39,12 +39,10 @@ class Exam:
 
     def corpora(self, subject: Subject) -> Corpora:
         length = window_length("--length", self.length, subject.structure)
-        return {
-            source.name: check_vocabulary(
-                subject.text.first_windows(source, length, self.samples), subject.structure
-            )
-            for source in map(as_source, self.data)
-        }
+        corpora = {s.name: subject.reader.first(s, length, self.samples) for s in map(as_source, self.data)}
+        for sequences in corpora.values():
+            check_vocabulary(sequences.tokens, subject.structure)
+        return corpora
 
 
 def _check_reference(subject: Subject, reference: Subject, corpora: Corpora) -> None:
@@ -56,7 +54,7 @@ def _check_reference(subject: Subject, reference: Subject, corpora: Corpora) -> 
             f"--reference: {reference.checkpoint.source.name} has another vocabulary, so its predictions "
             "cannot be compared; name the model that this one was made from"
         )
-    window_length("--reference", next(iter(corpora.values())).shape[1], reference.structure)
+    window_length("--reference", next(iter(corpora.values())).length, reference.structure)
 
 
 def measure(engine: Engine, subject: Subject, exam: Exam, corpora: Corpora) -> dict[str, Any]:
@@ -65,14 +63,12 @@ def measure(engine: Engine, subject: Subject, exam: Exam, corpora: Corpora) -> d
     result: dict[str, Any] = {"perplexity": {}}
     if reference:
         _check_reference(subject, reference, corpora)
-        compared = engine.persist(
-            partial(comparisons, *own, reference.checkpoint, reference.structure, corpora)
-        )
-        for name, comparison in compared.items():
-            for key, value in asdict(comparison).items():
-                result.setdefault(key, {})[name] = value
-    elif corpora:
-        result["perplexity"] = engine.persist(partial(perplexities, *own, corpora, "evaluate"))
+    if corpora:
+        other = (reference.checkpoint, reference.structure) if reference else None
+        for name, scores in engine.persist(partial(score, *own, corpora, other)).items():
+            for key, value in asdict(scores).items():
+                if isinstance(value, float):
+                    result.setdefault(key, {})[name] = value
     if exam.tasks:
         result["tasks"] = exam.tasks.score(engine, subject)
     return result

@@ -1,7 +1,6 @@
 """What is needed to build a model without its weights. It is small, so workers need no checkpoint."""
 
 import json
-import logging
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,31 +8,19 @@ from typing import Any
 
 import torch
 from huggingface_hub.errors import StrictDataclassError
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, PreTrainedModel
-from transformers.models.auto.configuration_auto import CONFIG_MAPPING, CONFIG_MAPPING_NAMES
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedModel,
+)
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
+from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 from rankfold.errors import InputError
 from rankfold.models.runtime.rankfold_forms import Spec
 from rankfold.models.runtime.rankfold_model import check_format
-
-log = logging.getLogger(__name__)
-
-
-def _as_built(config: dict[str, Any]) -> dict[str, Any]:
-    """Some vision-language checkpoints have a causal class for their text alone, with a config of its own."""
-    config_class = CONFIG_MAPPING[config["model_type"]]
-    text_class = config_class.sub_configs.get("text_config")
-    if not isinstance(config.get("text_config"), dict) or config_class not in MODEL_FOR_CAUSAL_LM_MAPPING:
-        return config
-    model_class = MODEL_FOR_CAUSAL_LM_MAPPING[config_class]
-    if model_class.config_class is not text_class:
-        return config
-    log.warning("using the language model of `%s` alone, without its other parts", config["model_type"])
-    inherited = {
-        key: config[key] for key in ("dtype", "torch_dtype", "quantization_config") if config.get(key)
-    }
-    own = {"model_type": text_class.model_type, "architectures": [model_class.__name__]}
-    return config["text_config"] | inherited | own
 
 
 @dataclass(frozen=True)
@@ -67,7 +54,13 @@ class Blueprint:
         if not (own_code and trust_remote_code):
             config.pop("auto_map", None)
         code = {path.name: path.read_bytes() for path in folder.glob("*.py")} if "auto_map" in config else {}
-        return cls(config if code else _as_built(config), code, description["modules"] if description else {})
+        return cls(config, code, description["modules"] if description else {})
+
+    @property
+    def sees(self) -> bool:
+        """Whether it is a vision-language model."""
+        known = self.config["model_type"] in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+        return known and "vision_config" in self.config and not self.code
 
     def skeleton(self, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
         """The stock model on the meta device."""
@@ -78,12 +71,13 @@ class Blueprint:
                 config = AutoConfig.from_pretrained(folder, trust_remote_code=bool(self.code))
             except (StrictDataclassError, ImportError, OSError, TypeError, ValueError) as error:
                 raise InputError(f"model: transformers cannot use its config.json: {error}") from None
-            if not self.code and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+            causal = self.code or self.sees or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
+            if not causal or (self.sees and config.is_encoder_decoder):
                 raise InputError(f"model: `{config.model_type}` is not a causal language model")
             # sdpa would drop the soft cap in silence.
             capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
             with torch.device("meta"):
-                model = AutoModelForCausalLM.from_config(
+                model = (AutoModelForImageTextToText if self.sees else AutoModelForCausalLM).from_config(
                     config,
                     dtype=dtype,
                     trust_remote_code=bool(self.code),

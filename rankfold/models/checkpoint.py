@@ -181,17 +181,25 @@ class Checkpoint:
         """The tensors outside the layers."""
         return [name for name in self.sizes if not name.startswith(self.layer_path + ".")]
 
-    def _outer(self, without: str) -> Tensors:
+    def _outer(self, without: str, with_tower: bool = False) -> Tensors:
         names = [name for name in [*self.outer_names(), *self.tied] if name != f"{without}.weight"]
-        names = [name for name in names if not name.startswith(self._side_models)]
+        names = [name for name in names if with_tower or not name.startswith(self._side_models)]
         stored = self.read({self.tied.get(name, name) for name in names})
         return {name: stored[self.tied.get(name, name)] for name in names}
 
-    def stem(self) -> Tensors:
-        return self._outer(without=self._head)
+    def stem(self, with_tower: bool = False) -> Tensors:
+        return self._outer(self._head, with_tower)
 
     def head(self) -> Tensors:
-        return self._outer(without=self._embedding)
+        return self._outer(self._embedding)
+
+    def kind_of(self, name: str) -> str:
+        """What a tensor belongs to, in a user's words."""
+        if name.startswith((f"{self._embedding}.", f"{self._head}.")):
+            return "embeddings and head"
+        if name.startswith(self._side_models):
+            return "vision tower" if self.blueprint.sees else "other parts"
+        return "routed experts" if "experts" in name.split(".") else "other parts"
 
     def layer(self, index: int) -> Weights:
         prefix = self.prefix(index)
@@ -203,10 +211,13 @@ class Checkpoint:
         )
 
     def layers(self, indices: Iterable[int]) -> Iterator[tuple[int, Weights]]:
-        """Reads each layer while the caller works on the one before it."""
-        order = list(indices)
-        with ThreadPoolExecutor(1) as reader:
-            reads = [reader.submit(self.layer, index) for index in order[:1]]
-            for position, index in enumerate(order):
-                reads += [reader.submit(self.layer, ahead) for ahead in order[position + 1 : position + 2]]
-                yield index, reads.pop(0).result()
+        return read_ahead([(self, index) for index in indices])
+
+
+def read_ahead(order: list[tuple[Checkpoint, int]]) -> Iterator[tuple[int, Weights]]:
+    """Reads each layer while the caller works on the one before it."""
+    with ThreadPoolExecutor(1) as reader:
+        reads = [reader.submit(Checkpoint.layer, *first) for first in order[:1]]
+        for position, (_, index) in enumerate(order):
+            reads += [reader.submit(Checkpoint.layer, *ahead) for ahead in order[position + 1 : position + 2]]
+            yield index, reads.pop(0).result()

@@ -1,6 +1,6 @@
 """A source as one text, which arrives in pieces."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,9 +8,10 @@ from typing import Any
 
 from rankfold.data import FORMATS, Source, format_of
 from rankfold.errors import InputError
-from rankfold.models.rows import GAP, Rows
+from rankfold.models.rows import GAP, Row, Rows
 from rankfold.models.tables import open_data_set, open_table, open_text
 
+CALIBRATION_SPLITS, EVALUATION_SPLITS = ("train",), ("test", "validation")
 _PIECE_CHARACTERS = 1 << 16
 
 
@@ -64,6 +65,13 @@ class _File:
         return table.shards(wanted) if table else [self]
 
 
+@dataclass(frozen=True)
+class Record:
+    row: Row
+    place: str  # in messages
+    folder: Path  # that paths in the row start from
+
+
 class Corpus:
     def __init__(self, source: Source, tokenizer: Any, splits: tuple[str, ...]) -> None:
         self.source, self.rows = source, Rows(source.column, tokenizer)
@@ -90,6 +98,16 @@ class Corpus:
                 shards = file.shards(wanted) if len(self.files) < wanted else [file]
             parts += [_Named(file.path, shard) for shard in shards]
         return parts
+
+    def records(self) -> Generator[Record, None, None]:
+        """The rows that are not blank, whole. Plain text has none."""
+        for path in [path for path in self.files if not is_plain(path)] if self.files else [None]:
+            name, folder = (path, path.parent) if path else (self.source.name, self.source.location)
+            with reading(name):
+                table = open_table(path, self.rows) if path else self._data_set
+                for number, row in enumerate(table.records() if table else (), 1):
+                    if any(cell not in (None, "") for cell in row.values()):
+                        yield Record(row, f"row {number} of {name}", folder)
 
     def __iter__(self) -> Iterator[str]:
         gap = ""

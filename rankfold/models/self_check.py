@@ -102,7 +102,10 @@ def _streamed(
 
 @cache
 def _fault(config: str, code: tuple[tuple[str, bytes], ...]) -> str | None:
-    blueprint = Blueprint(_shrunk(json.loads(config)), dict(code), {})
+    stated = json.loads(config)
+    if "text_config" in stated:  # it may leave its sizes to their defaults
+        stated = json.loads(Blueprint(stated, dict(code), {}).skeleton().config.to_json_string(False))
+    blueprint = Blueprint(_shrunk(stated), dict(code), {})
     tokens = torch.arange(4, 4 + _TOKENS)[None]
     with torch.no_grad(), torch.random.fork_rng([]):
         torch.manual_seed(0)

@@ -15,13 +15,15 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
+from rankfold.errors import InputError
 from rankfold.models.blueprint import Blueprint, layer_path
 from rankfold.models.checkpoint import Tensors, Weights
 from rankfold.models.runtime.rankfold_forms import install_forms, prepare_forms
 
 # Masks are large, and requests of many lengths would each leave theirs behind.
-_SHAPES_KEPT = 4
+_SHAPES_KEPT, _FURTHER_BYTES_KEPT = 4, 64 << 20
 
 
 class StopForward(Exception):
@@ -34,6 +36,14 @@ class Call:
 
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    untouched: bool  # whether the model passed on the hidden state as the layer before had left it
+
+    def tensors(self) -> list[Tensor]:
+        return [leaf for leaf in tree_leaves((self.args, self.kwargs)) if isinstance(leaf, Tensor)]
+
+    def is_like(self, other: "Call") -> bool:
+        own, others = self.tensors(), other.tensors()
+        return self.untouched and len(own) == len(others) and all(map(torch.equal, own, others))
 
 
 def first_tensor(output: Any) -> Tensor:
@@ -59,7 +69,9 @@ class StreamedModel:
         for index, layer in enumerate(layers):
             layer.forward = partial(self._record, index)
         self._calls: dict[tuple[int, ...], list[Call]] = {}
+        self._call_bytes: dict[tuple[int, ...], int] = {}
         self._recorded: list[Call] = []
+        self._version = 0
         self._hidden: Tensor | None = None
         self._recording = False
         self._returns_tuple = False
@@ -126,9 +138,10 @@ class StreamedModel:
     def _record(self, index: int, *args: Any, **kwargs: Any) -> Any:
         hidden = args[0] if args else kwargs.pop("hidden_states")
         if self._recording:
-            self._recorded.append(Call(args[1:], kwargs))
             if index == 0:
-                self._hidden = hidden
+                self._hidden, self._version = hidden, hidden._version
+            untouched = hidden is self._hidden and hidden._version == self._version
+            self._recorded.append(Call(args[1:], kwargs, untouched))
             if index == len(self.templates) - 1:
                 raise StopForward
         elif index == len(self.templates) - 1:
@@ -148,17 +161,37 @@ class StreamedModel:
     def embed(self, tokens: Tensor) -> Tensor:
         """The first layer's input. Needs the stem's tensors."""
         hidden, calls = self.record(input_ids=tokens.to(self.device), use_cache=False)
-        # Windows are never padded on the left, so masks and positions depend on the shape alone.
-        self._calls[tuple(tokens.shape)] = calls
-        if len(self._calls) > _SHAPES_KEPT:
-            del self._calls[next(iter(self._calls))]
+        # No row is padded on the left, so masks and positions depend on the shape alone.
+        shape, distinct = tuple(tokens.shape), {id(t): t.nbytes for call in calls for t in call.tensors()}
+        self._calls[shape], self._call_bytes[shape] = calls, sum(distinct.values())
+        if len(self._calls) > _SHAPES_KEPT and sum(self._call_bytes.values()) > _FURTHER_BYTES_KEPT:
+            oldest = next(iter(self._calls))
+            del self._calls[oldest], self._call_bytes[oldest]
         return hidden
 
-    def run(self, index: int, layer: nn.Module, hidden: Tensor) -> Tensor:
+    def _calls_of(self, hidden: Tensor) -> list[Call]:
         shape = tuple(hidden.shape[:2])
         if shape not in self._calls:
             self.embed(torch.zeros(shape, dtype=torch.long))
-        call = self._calls[shape][index]
+        return self._calls[shape]
+
+    def embed_images(self, inputs: Tensors) -> Tensor:
+        """The first layer's input, from what the processor made of one row. Needs the tower's tensors too."""
+        placed = {
+            name: value.to(self.device, self.dtype if value.is_floating_point() else None)
+            for name, value in inputs.items()
+            if name != "attention_mask"
+        }
+        hidden, calls = self.record(**placed, use_cache=False)
+        if not all(map(Call.is_like, calls, self._calls_of(hidden))):
+            raise InputError(
+                f"model: rankfold cannot give images to `{self.model.config.model_type}`, where they also "
+                "change the layers' positions, masks or inputs; give text, or name the data's text `column`"
+            )
+        return hidden
+
+    def run(self, index: int, layer: nn.Module, hidden: Tensor) -> Tensor:
+        call = self._calls_of(hidden)[index]
         return first_tensor(layer(hidden, *call.args, **call.kwargs))
 
     def logits(self, hidden: Tensor) -> Tensor:

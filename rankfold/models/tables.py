@@ -55,12 +55,12 @@ class Table:
         count = stream.num_shards
         return [self] if count == 1 else [_Shard(stream, self.rows, index) for index in range(count)]
 
-    def _rows(self) -> Iterator[dict[str, Any]]:
+    def records(self) -> Iterator[dict[str, Any]]:
         # Pictures and sounds stay undecoded.
         return iter(self.stream.decode(False) if self.stream.features else self.stream)
 
     def __iter__(self) -> Iterator[str]:
-        stream, columns, gap = self._rows(), None, ""
+        stream, columns, gap = self.records(), None, ""
         while batch := list(islice(stream, _BATCH_ROWS)):
             if not any(cell is not None for row in batch for cell in row.values()):
                 continue
@@ -74,22 +74,22 @@ class Table:
 class _Shard(Table):
     index: int
 
-    def _rows(self) -> Iterator[dict[str, Any]]:
-        return Table(self.stream.shard(self.stream.num_shards, self.index), self.rows)._rows()
+    def records(self) -> Iterator[dict[str, Any]]:
+        return Table(self.stream.shard(self.stream.num_shards, self.index), self.rows).records()
 
 
 @dataclass(frozen=True)
 class _Sheet(Table):
     header: list[str]
 
-    def _rows(self) -> Iterator[dict[str, Any]]:
+    def records(self) -> Iterator[dict[str, Any]]:
         return (dict(zip(self.header, row.values(), strict=True)) for row in islice(self.stream, 1, None))
 
 
 class _Lines(Table):
     """JSON Lines at a path. `datasets` fixes all columns early, and fails on a row whose metadata differs."""
 
-    def _rows(self) -> Iterator[dict[str, Any]]:
+    def records(self) -> Iterator[dict[str, Any]]:
         with open_text(self.stream) as file:
             yield from (parse_row(line, f"line {n}") for n, line in enumerate(file, 1) if line.strip())
 

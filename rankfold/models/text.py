@@ -1,18 +1,20 @@
-"""From text to windows of token ids. Windows are packed and never padded."""
+"""From text to token ids: prompts, and windows that are packed and never padded."""
 
-from collections.abc import Iterator
+import json
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from jinja2 import TemplateError
 from torch import Tensor
 from transformers import AutoTokenizer
 
 from rankfold.data import Source, as_source
 from rankfold.errors import InputError
-from rankfold.models.corpus import Corpus, take
+from rankfold.models.corpus import CALIBRATION_SPLITS, EVALUATION_SPLITS, Corpus, take
 from rankfold.models.excerpts import SCAN_CHARACTERS, excerpts
 from rankfold.models.rows import GAP
 
@@ -38,8 +40,48 @@ class Text:
             self.tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
         except (OSError, ValueError) as error:
             raise InputError(f"model: cannot load the tokenizer in {folder}: {error}") from None
-        bos = self.tokenizer.bos_token_id
+        self._folder, bos = folder, self.tokenizer.bos_token_id
         self.prefix = [bos] if bos is not None and self.tokenizer("a").input_ids[:1] == [bos] else []
+
+    def end_tokens(self, config: dict[str, Any]) -> frozenset[int]:
+        """Chat models name the end of a turn in their generation settings, and often nowhere else."""
+        path = self._folder / "generation_config.json"
+        try:
+            settings = json.loads(path.read_bytes()) if path.exists() else {}
+            stated = [
+                place.get("eos_token_id") for place in (settings, config, config.get("text_config") or {})
+            ]
+        except (ValueError, AttributeError) as error:
+            raise InputError(f"model: cannot read {path}: {error}") from None
+        ids: Any = next((ids for ids in (*stated, self.tokenizer.eos_token_id) if ids is not None), [])
+        return frozenset(ids if isinstance(ids, list) else [ids])
+
+    def prompt(self, question: str | list[dict[str, Any]], chat: bool = True) -> list[int]:
+        """`question` is text, or the messages of a conversation."""
+        tokenizer = self.tokenizer
+        if chat and tokenizer.chat_template:
+            messages = [{"role": "user", "content": question}] if isinstance(question, str) else question
+            try:
+                text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+            except (TemplateError, TypeError, ValueError) as error:
+                raise InputError(f"the model's chat template refuses it: {error}") from None
+            special = False  # the template writes them
+        elif isinstance(question, str):
+            text, special = question, True
+        else:
+            raise InputError(
+                "`messages` need a chat template" + ("; the model has none" if chat else "; drop --no-chat")
+            )
+        try:
+            text.encode()
+        except UnicodeError:
+            raise InputError("it is not valid UTF-8 text") from None
+        if not (tokens := tokenizer(text, add_special_tokens=special, verbose=False).input_ids):
+            raise InputError("it is empty, and the tokenizer adds no start token")
+        return tokens
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return self.tokenizer.decode(tokens, skip_special_tokens=True)
 
     def cut(self, tokens: Tensor, length: int, single_bos: bool = False) -> Tensor:
         """Consecutive windows, each starting with BOS if the tokenizer adds one.
@@ -65,7 +107,7 @@ class Text:
 
     def first_windows(self, data: str | Source, length: int, samples: int | None) -> Tensor:
         """The first `samples` windows, or all. Reads little more than they take."""
-        corpus = Corpus(as_source(data), self.tokenizer, ("test", "validation"))
+        corpus = Corpus(as_source(data), self.tokenizer, EVALUATION_SPLITS)
         pieces, text = iter(corpus), ""
         more = (samples * length + _UNSETTLED_TOKENS) * _CHARACTERS_PER_TOKEN if samples else SCAN_CHARACTERS
         while True:
@@ -99,7 +141,7 @@ class Text:
         self, data: str | Source, length: int, samples: int, seed: int, spare: int
     ) -> tuple[Tensor, Tensor]:
         """`samples` random windows, and up to `spare` others. The first do not depend on `spare`."""
-        corpus, wanted = Corpus(as_source(data), self.tokenizer, ("train",)), samples + spare
+        corpus, wanted = Corpus(as_source(data), self.tokenizer, CALIBRATION_SPLITS), samples + spare
         text = take(iter(corpus), WHOLE_CHARACTERS)
         if len(text) <= WHOLE_CHARACTERS:
             tokens = self._encode(text)

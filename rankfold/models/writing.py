@@ -86,6 +86,7 @@ def describing_files(blueprint: Blueprint, forms: dict[str, Spec]) -> dict[str, 
         return {"config.json": to_json(blueprint.config)}
     model = blueprint.skeleton()
     classes = {"AutoModelForCausalLM": model, "AutoModel": model.base_model}
+    classes |= {"AutoModelForImageTextToText": model} if blueprint.sees else {}
     references = [_reference(instance) for instance in classes.values()]
     auto_map = {auto: f"{ENTRY}.Rankfold{type(instance).__name__}" for auto, instance in classes.items()}
     description = {

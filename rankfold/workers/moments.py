@@ -36,11 +36,11 @@ def is_anchored(group: Group, recipe: Recipe) -> bool:
 
 def _token_weights(worker: Worker, task: LayerTask, group: Group) -> Tensor | None:
     """[sequences, length], or None where all are 1. Sequences that judge refinement count for nothing."""
-    guard = worker.sequence_count - task.samples
+    guard = worker.shape[0] - task.samples
     if task.recipe.token_weights:
         weights = task.statistics(worker, group).read("token_weights")
-    elif guard and worker.batches:
-        weights = torch.ones(task.samples, worker.batches[0].tokens.shape[1], device=worker.device)
+    elif guard:
+        weights = torch.ones(task.samples, worker.shape[1], device=worker.device)
     else:
         return None
     return torch.nn.functional.pad(weights, (0, 0, 0, guard))
@@ -52,9 +52,7 @@ def measure(worker: Worker, group: Group) -> Tensors:
     corrected, anchored = is_corrected(group, recipe), is_anchored(group, recipe)
     all_weights = _token_weights(worker, layer.task, group)
     for batch in worker.batches:
-        weights: Tensor | None = None
-        if all_weights is not None:
-            weights = all_weights[batch.sequences.start : batch.sequences.stop].flatten()
+        weights = None if all_weights is None else batch.part_of(all_weights).flatten()
         student = layer.student.input_of(group, batch)
         x = weighted(student, weights)
         sums.add_count("weight", x.new_ones(len(x)) if weights is None else weights)

@@ -1,6 +1,5 @@
 """Scores from the last hidden state of a worker's shard. Logits are formed in slices."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,36 +8,22 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from rankfold.models.blueprint import Blueprint
-from rankfold.models.checkpoint import Tensors
+from rankfold.models.checkpoint import Tensors, Weights
 from rankfold.models.streaming import StreamedModel
+from rankfold.workers import sweep
+from rankfold.workers.sums import Sums
 from rankfold.workers.worker import Batch, Worker, is_finite
 
 Tokens = tuple[int, ...]
 # A continuation's log-probability, and whether greedy decoding would write it.
 Likelihood = tuple[float, bool]
-
-
-def window_losses(worker: Worker, depth: int, head: Tensors) -> list[float]:
-    """The summed loss of each window of the shard, in order."""
-    worker.model.load_outer(head)
-    losses, step = [], worker.limits.logit_rows
-    for batch in worker.batches:
-        for hidden, tokens in zip(
-            worker.cache.pop(("hidden", depth, batch.sequences)), batch.tokens, strict=True
-        ):
-            slices = zip(hidden[:-1].split(step), tokens[1:].split(step), strict=True)
-            parts = [
-                cross_entropy(worker.model.logits(rows), labels, reduction="sum") for rows, labels in slices
-            ]
-            losses.append(float(sum(part.double() for part in parts)))
-    worker.model.load_outer({})
-    return losses
+OWN, REFERENCE = Worker.stream, "reference"
 
 
 def take_inputs(worker: Worker, inputs: list[Tokens]) -> None:
     """Replaces the shard by sequences of falling length. No token attends to the padding on its right."""
     for batch in worker.batches:
-        worker.cache.drop(("hidden", 0, batch.sequences))
+        worker.cache.drop(worker.hidden_key(0, batch.sequences))
     worker.batches, start = [], 0
     while start < len(inputs):
         width = len(inputs[start])
@@ -63,7 +48,7 @@ def continuation_scores(
     scores: list[Likelihood] = []
     step = worker.limits.logit_rows
     for batch in worker.batches:
-        hidden = worker.cache.pop(("hidden", depth, batch.sequences))
+        hidden = worker.cache.pop(worker.hidden_key(depth, batch.sequences))
         mine = [endings[sequence] for sequence in batch.sequences]
         wanted = [
             (row, ending.length - len(tokens) + offset, token)
@@ -88,46 +73,77 @@ def continuation_scores(
     return scores
 
 
-def add_reference(worker: Worker, depth: int, blueprint: Blueprint, dtype: torch.dtype) -> None:
-    """Sets the last hidden state aside, so that a second model can pass over the same shard."""
+def _turn_to(worker: Worker, side: str) -> None:
+    worker.stream, worker.model = side, worker.kept.get("models", {}).get(side, worker.model)
+
+
+def add_reference(worker: Worker, blueprint: Blueprint, dtype: torch.dtype) -> None:
+    """A second model over the same shard. It has the next turn."""
+    worker.kept["models"] = {OWN: worker.model, REFERENCE: StreamedModel(blueprint, worker.device, dtype)}
+    _turn_to(worker, REFERENCE)
+
+
+def add_twin(worker: Worker) -> None:
+    """A reference that differs in its layers' weights alone."""
     for batch in worker.batches:
-        worker.cache.put(("final", batch.sequences), worker.cache.pop(("hidden", depth, batch.sequences)))
-    worker.kept["reference"] = StreamedModel(blueprint, worker.device, dtype)
+        worker.cache.put((REFERENCE, 0, batch.sequences), worker.cache.get((OWN, 0, batch.sequences)))
 
 
-def as_reference(worker: Worker, step: Callable[..., None], *args: Any) -> None:
-    own, worker.model = worker.model, worker.kept["reference"]
-    try:
-        step(worker, *args)
-    finally:
-        worker.model = own
+def forward(worker: Worker, side: str, index: int, weights: Weights, note_drift: bool) -> None:
+    _turn_to(worker, side)
+    sweep.forward(worker, index, weights, False)
+    for batch in worker.batches if note_drift else ():
+        own, other = (worker.cache.get((s, index + 1, batch.sequences)).float() for s in (OWN, REFERENCE))
+        # Token by token, or a few tokens' huge activations would be all that is measured.
+        shares = (own - other).norm(dim=-1) / other.norm(dim=-1).clamp_min(1e-30)
+        worker.kept.setdefault(("drift", batch.sequences), []).append(shares.sum(1))
 
 
-def load_head(worker: Worker, head: Tensors) -> None:
+def load_head(worker: Worker, side: str, head: Tensors) -> None:
+    _turn_to(worker, side)
     worker.model.load_outer(head)
 
 
-def window_comparisons(worker: Worker, reference_depth: int) -> list[list[float]]:
-    """For each window, sums of: the loss, the reference's loss, KL(reference ‖ model), equal first choices.
-
-    Both heads must be loaded.
-    """
-    reference, step, sums = worker.kept["reference"], worker.limits.logit_rows, []
-
-    def compare(own: Tensor, other: Tensor, labels: Tensor) -> Tensor:
-        log_q = worker.model.logits(own).log_softmax(-1)
-        log_p = reference.logits(other).log_softmax(-1)
-        losses = [-log.gather(1, labels[:, None])[:, 0] for log in (log_q, log_p)]
-        agreed = log_q.argmax(-1) == log_p.argmax(-1)
-        gap = log_q.neg_().add_(log_p)
-        kl = gap.mul_(log_p.exp_()).sum(-1)
-        return torch.stack([*losses, kl, agreed]).double().sum(1)
-
-    for batch in worker.batches:
-        own = worker.cache.pop(("final", batch.sequences))[:, :-1]
-        other = worker.cache.pop(("hidden", reference_depth, batch.sequences))[:, :-1]
-        for window in zip(own, other, batch.tokens[:, 1:], strict=True):
-            slices = zip(*(tensor.split(step) for tensor in window), strict=True)
-            sums.append(torch.stack([compare(*parts) for parts in slices]).sum(0).tolist())
-    worker.model.load_outer({})
+def _sequence_sums(worker: Worker, batch: Batch, tokens: Tensor, finals: dict[str, Tensor]) -> Sums:
+    sums, question = Sums(), batch.extent and batch.extent.question
+    for start in range(batch.start, len(tokens) - 1, worker.limits.logit_rows):
+        stop = min(start + worker.limits.logit_rows, len(tokens) - 1)
+        labels, logs = tokens[start + 1 : stop + 1], []
+        for side, hidden in finals.items():
+            _turn_to(worker, side)
+            logs.append(worker.model.logits(hidden[start:stop]).log_softmax(-1))
+            sums.add_count(f"{side} loss", -logs[-1].gather(1, labels[:, None]))
+            if question and start < question.position <= stop:
+                letters = tokens.new_tensor(question.letters)
+                chosen = letters[logs[-1][question.position - 1 - start, letters].argmax()]
+                sums.add_count(f"{side} right", chosen == tokens[question.position])
+        if len(logs) == 2:
+            log_q, log_p = logs
+            sums.add_count("agreed", log_q.argmax(-1) == log_p.argmax(-1))
+            gap = log_q.neg_().add_(log_p)
+            sums.add_count("kl", gap.mul_(log_p.exp_()).sum(-1))
     return sums
+
+
+def sequence_sums(worker: Worker, depths: dict[str, int]) -> list[dict[str, Any]]:
+    """For each sequence of the shard: its counts, each side's loss and right answers, and with a reference
+    KL(reference ‖ model), equal first choices and the drift after each layer. The heads must be loaded."""
+    rows = []
+    for batch in worker.batches:
+        finals = {side: worker.cache.pop((side, depth, batch.sequences)) for side, depth in depths.items()}
+        drifts = [layer.tolist() for layer in worker.kept.get(("drift", batch.sequences), [])]
+        for row, tokens in enumerate(batch.tokens):
+            sums = _sequence_sums(worker, batch, tokens, {side: finals[side][row] for side in finals})
+            counts = {
+                "tokens": len(tokens),
+                "predicted": len(tokens) - 1 - batch.start,
+                "asked": bool(batch.extent and batch.extent.question),
+                "drift": [layer[row] for layer in drifts],
+            }
+            zeros = dict.fromkeys(
+                ["kl", "agreed", *(f"{s} {n}" for s in depths for n in ("loss", "right"))], 0
+            )
+            rows.append(counts | zeros | {name: float(total) for name, total in sums.items()})
+    _turn_to(worker, OWN)
+    worker.model.load_outer({})
+    return rows

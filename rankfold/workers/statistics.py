@@ -47,7 +47,7 @@ class StatisticsObserver:
     def __init__(
         self, groups: Sequence[Group], recipe: Recipe, worker: Worker, layer: nn.Module, stored: Weights
     ) -> None:
-        self.groups, self.recipe, self.sequence_count = groups, recipe, worker.sequence_count
+        self.groups, self.recipe, self.shape = groups, recipe, worker.shape
         self.totals = {group.name: Sums() for group in groups}
         self.members = [(group, member) for group in groups for member in group.members]
         self.inputs: Tensors = {}
@@ -95,10 +95,8 @@ class StatisticsObserver:
             if self.recipe.token_weights:
                 weights = self.squared_gradients[group.name].sqrt()
                 if "token_weights" not in sums:
-                    sums["token_weights"] = weights.new_zeros(self.sequence_count, batch.tokens.shape[1])
-                sums["token_weights"][batch.sequences.start : batch.sequences.stop] = weights.view_as(
-                    batch.tokens
-                )
+                    sums["token_weights"] = weights.new_zeros(self.shape)
+                batch.part_of(sums["token_weights"]).copy_(weights.view_as(batch.tokens))
             sums.add_count("tokens", ones)
             sums.add_count("weight", ones if weights is None else weights)
             if self.recipe.input_metric:

@@ -111,7 +111,7 @@ def opened(worker: Worker) -> OpenLayer:
 
 def split_streams(worker: Worker, teacher: bool) -> None:
     for batch in worker.batches:
-        hidden = worker.cache.pop(("hidden", 0, batch.sequences))
+        hidden = worker.cache.pop(worker.hidden_key(0, batch.sequences))
         for name in ("teacher", "student") if teacher else ("student",):
             worker.cache.put((name, batch.sequences), hidden)
 

@@ -41,13 +41,6 @@ def gradient_streams(recipe: Recipe, vocabulary: int) -> list[Stream]:
     return streams
 
 
-def embed(worker: Worker, stem: Tensors) -> None:
-    worker.model.load_outer(stem)
-    for batch in worker.batches:
-        worker.cache.put(("hidden", 0, batch.sequences), worker.model.embed(batch.tokens))
-    worker.model.load_outer({})
-
-
 def forward(
     worker: Worker, index: int, weights: Weights, keep_input: bool, observe: Observe | None = None
 ) -> None:
@@ -56,9 +49,9 @@ def forward(
     fetch = worker.cache.get if keep_input else worker.cache.pop
     checks = []
     for batch in worker.batches:
-        output = worker.model.run(index, layer, fetch(("hidden", index, batch.sequences)))
+        output = worker.model.run(index, layer, fetch(worker.hidden_key(index, batch.sequences)))
         checks.append(is_finite(output))
-        worker.cache.put(("hidden", index + 1, batch.sequences), output)
+        worker.cache.put(worker.hidden_key(index + 1, batch.sequences), output)
         if observer:
             observer.finish_batch(batch)
     worker.require_finite(checks, f"the output of layer {index}")
@@ -89,12 +82,12 @@ def start_gradients(
     worker.model.load_outer(head)
     random_probes = 0 if recipe.probes == "exact" else streams.count("probe")
     for batch in worker.batches:
-        hidden = worker.cache.pop(("hidden", depth, batch.sequences))
-        gradients = hidden.new_empty(len(streams), *hidden.shape)
+        hidden = worker.cache.pop(worker.hidden_key(depth, batch.sequences))
+        gradients = hidden.new_zeros(len(streams), *hidden.shape)
         for row, sequence in enumerate(batch.sequences):
             shape = (random_probes, hidden.shape[1], -(-worker.model.vocabulary // 8))
             bits = _random_bits(seed, sequence, shape).to(worker.device) if random_probes else None
-            for start in range(0, hidden.shape[1], worker.limits.logit_rows):
+            for start in range(batch.start, hidden.shape[1], worker.limits.logit_rows):
                 rows = slice(start, start + worker.limits.logit_rows)
                 with torch.enable_grad():
                     final = hidden[row, rows].detach().requires_grad_()
@@ -120,7 +113,7 @@ def backward(
     checks = []
     for batch in worker.batches:
         with torch.enable_grad():
-            hidden = worker.cache.pop(("hidden", index, batch.sequences)).requires_grad_()
+            hidden = worker.cache.pop(worker.hidden_key(index, batch.sequences)).requires_grad_()
             output = worker.model.run(index, layer, hidden)
         wanted = [hidden, *(observer.watched() if observer else ())]
         for position, stream in enumerate(streams):

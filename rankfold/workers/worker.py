@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from rankfold.errors import DeviceMemoryError, InputError, RankfoldError
 from rankfold.models.blueprint import Blueprint
 from rankfold.models.checkpoint import Tensors, Weights
+from rankfold.models.sequences import Extent
 from rankfold.models.streaming import StreamedModel
 from rankfold.storage.store import Artifact, Store
 from rankfold.workers.activations import Activations
@@ -31,6 +33,16 @@ class Limits:
 class Batch:
     sequences: range  # their places among all workers' sequences
     tokens: Tensor
+    extent: Extent | None = None  # of a row with images, which is a batch of its own and so has no padding
+
+    @property
+    def start(self) -> int:
+        """The first position whose prediction counts."""
+        return self.extent.start if self.extent else 0
+
+    def part_of(self, values: Tensor) -> Tensor:
+        """Its own of the values for all workers' tokens."""
+        return values[self.sequences.start : self.sequences.stop, : self.tokens.shape[1]]
 
 
 def is_finite(tensor: Tensor) -> Tensor:
@@ -42,7 +54,8 @@ class Worker:
     model: StreamedModel
     limits: Limits
     batches: list[Batch]
-    sequence_count: int
+    shape: torch.Size  # of all workers' tokens
+    stream = "hidden"  # names the states in the cache, where two models pass over the same shard
 
     def __init__(self, device: str, store: str | None, scratch: str | None) -> None:
         self.device, self.scratch = torch.device(device), scratch
@@ -50,7 +63,7 @@ class Worker:
         self._writer = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
         self._host: Host | None = None
-        self._built: tuple[Blueprint, torch.dtype] | None = None
+        self._built: tuple[Blueprint, torch.dtype, StreamedModel] | None = None
         self.cache = Activations(self.device, 0, 0, scratch)
         # What one step leaves for a later one, such as sums that await their reduction.
         self.kept: dict[Any, Any] = {}
@@ -79,20 +92,36 @@ class Worker:
             return None
 
     def begin(
-        self, blueprint: Blueprint, dtype: torch.dtype, tokens: Tensor, shard: range, limits: Limits
+        self,
+        blueprint: Blueprint,
+        dtype: torch.dtype,
+        tokens: Tensor,
+        extents: dict[int, Extent],
+        shard: range,
+        limits: Limits,
     ) -> None:
         """Starts a pass over this worker's shard of `tokens`."""
         self.reset()
-        if self._built != (blueprint, dtype):
-            self.model, self._built = StreamedModel(blueprint, self.device, dtype), (blueprint, dtype)
+        if self._built is None or self._built[:2] != (blueprint, dtype):
+            self._built = blueprint, dtype, StreamedModel(blueprint, self.device, dtype)
+        self.model = self._built[2]
         tune_allocator(limits.capped)
-        self.limits, self.sequence_count = limits, len(tokens)
+        self.limits, self.shape, self.stream = limits, tokens.shape, Worker.stream
         self.cache = Activations(self.device, limits.device_cache, limits.host_cache, self.scratch)
-        size = max(1, limits.micro_batch_tokens // tokens.shape[1])
-        parts = [shard[start : start + size] for start in range(0, len(shard), size)]
-        self.batches = [
-            Batch(part, tokens[part.start : part.stop].to(self.device, torch.long)) for part in parts
-        ]
+        self.batches = []
+        for ragged, run in groupby(shard, extents.__contains__):
+            rows, size = list(run), 1 if ragged else max(1, limits.micro_batch_tokens // tokens.shape[1])
+            for start in rows[::size]:
+                part, extent = range(start, min(start + size, rows[-1] + 1)), extents.get(start)
+                own = tokens[part.start : part.stop, : extent.length if extent else None]
+                self.batches.append(Batch(part, own.to(self.device, torch.long), extent))
+
+    def hidden_key(self, index: int, sequences: range) -> tuple[str, int, range]:
+        """Of a layer's input in the cache."""
+        return self.stream, index, sequences
+
+    def load_outer(self, tensors: Tensors) -> None:
+        self.model.load_outer(tensors)
 
     def reset(self) -> None:
         self.cache.close()
