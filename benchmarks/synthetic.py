@@ -27,6 +27,7 @@ SHAPES = {
     "llama-7b": Shape("llama", 4096, 11008, 32, 32, 128, 32000, 32),
     "qwen3-32b": Shape("qwen3", 5120, 25600, 64, 8, 128, 151936, 64),
     "qwen3-32b-quarter": Shape("qwen3", 1280, 6400, 16, 2, 128, 2048, 64),
+    "qwen3-32b-eighth": Shape("qwen3", 640, 3200, 8, 1, 128, 2048, 64),
     "larger": Shape("qwen3", 384, 1280, 6, 2, 64, 8192, 4),
     "small": Shape("llama", 128, 384, 4, 2, 32, 1024, 2),
 }

@@ -1,0 +1,101 @@
+"""A model of `auto` on many H100s, at 256 × 2048 tokens of Qwen3-32B. docs/scaling.md explains it."""
+
+from dataclasses import asdict, dataclass
+
+GPUS, GPUS_PER_NODE = (1, 8, 64), 8
+# Plain PyTorch kernels on one H100, in seconds. The first three are for 16k tokens.
+FORWARD, FORWARD_AND_BACKWARD, SUM_PER_VALUE = 0.0312, 0.0705, 0.0007 / 4096**2
+EIGH_5120, CHOLESKY_11008 = 0.215, 0.017
+MICRO_BATCHES = 256 * 2048 // 16_384
+# Forward passes that the teacher and the student make between them in the sequential pass.
+FIT_FORWARDS = 2.5
+# Q, O, gate, up and down are 5120 on their narrow side. They are solved in four turns, gate beside up.
+LARGE_MATRICES, TURNS = 5, 4
+RATES = {
+    "copy": (8.3, "between host and GPU, from pageable memory"),
+    "put": (3.0, "into Ray's object store"),
+    "network": (3.0, "into or out of a node"),
+    "read": (3.0, "from the coordinator's disk"),
+    "write": (1.15, "to the coordinator's disk, synced"),
+}
+
+
+@dataclass(frozen=True)
+class LayerBytes:
+    weights: float
+    statistics: float
+    largest_statistics: float  # of one group
+    moments: float
+    fitted: float
+
+
+def add_options(parser):
+    for name, (rate, meaning) in RATES.items():
+        parser.add_argument(f"--{name}", type=float, default=rate, help=f"assumed GB/s {meaning}: {rate}")
+
+
+def _reduce(size, gpus, rates):
+    """As in `Pool.reduce`, each part goes through the host to one worker: in a node, then among nodes."""
+    if gpus == 1:
+        return 0.0
+    nodes, leave = -(-gpus // GPUS_PER_NODE), size / rates["copy"] + size / rates["put"]
+    within = leave + min(gpus, GPUS_PER_NODE) * size / rates["copy"]
+    among = leave + (nodes - 1) * size / rates["network"] + nodes * size / rates["copy"]
+    return within + among * (nodes > 1) + leave + size / rates["copy"]
+
+
+def layer_seconds(shape, sizes, gpus, rates):
+    """By cause. They add up, except that weights are read while the layer before is computed."""
+    spread, other_nodes = gpus > 1, -(-gpus // GPUS_PER_NODE) - 1
+    passes = [
+        MICRO_BATCHES * seconds / gpus
+        for seconds in (
+            FORWARD,
+            FORWARD_AND_BACKWARD + SUM_PER_VALUE * sizes.statistics / 4,
+            FIT_FORWARDS * FORWARD + SUM_PER_VALUE * sizes.moments / 4,
+        )
+    ]
+    reductions = [0, _reduce(sizes.largest_statistics, gpus, rates), _reduce(sizes.moments, gpus, rates)]
+    decompose = LARGE_MATRICES * EIGH_5120 / min(gpus, shape.depth)
+    solve = (TURNS if spread else LARGE_MATRICES) * EIGH_5120 + CHOLESKY_11008 * (shape.mlp / 11008) ** 3
+
+    def handing_out(size, nodes=other_nodes):
+        return spread * size / rates["put"] + nodes * size / rates["network"]
+
+    read = sizes.weights / rates["read"]
+    supply = max(read, handing_out(sizes.weights))
+    busy = [passes[0], passes[1] + reductions[1], passes[2] + reductions[2] + solve]
+    waiting = sum(max(0, supply - seconds) for seconds in busy)
+    waiting += max(0, max(read, handing_out(sizes.weights, min(other_nodes, 1))) - decompose)
+    return {
+        "passes over the tokens": sum(passes),
+        "decomposing": decompose,
+        "solving": solve,
+        "reducing statistics": reductions[1],
+        "reducing moments": reductions[2],
+        "supplying weights": waiting + len(passes) * sizes.weights / rates["copy"],
+        "handing out fitted weights": handing_out(sizes.fitted) + spread * 2 * sizes.fitted / rates["copy"],
+        "checksum and export": 2 * read + sizes.fitted / rates["read"] + sizes.fitted / rates["write"],
+    }
+
+
+def show(bench, shape, sizes, options):
+    rates = {name: 1e9 * getattr(options, name) for name in RATES}
+    copies = {name.replace("_", " "): size / 1e9 for name, size in asdict(sizes).items()}
+    bench.table("GB of one copy, for one layer at full width (extrapolated)", [copies])
+    columns = {}
+    for gpus in GPUS:
+        seconds = layer_seconds(shape, sizes, gpus, rates)
+        total = sum(seconds.values())
+        columns[f"{gpus} × H100"] = seconds | {
+            "in all": total,
+            f"minutes for {shape.depth} layers": total * shape.depth / 60,
+            "largest part": max(seconds, key=seconds.get),
+        }
+    causes = next(iter(columns.values()))
+    rows = [
+        {"Seconds a layer": cause} | {name: found[cause] for name, found in columns.items()}
+        for cause in causes
+    ]
+    assumed = ", ".join(f"{name} {rate / 1e9:g}" for name, rate in rates.items())
+    bench.table(f"PROJECTION, not a measurement. GB/s assumed: {assumed}", rows)
