@@ -22,6 +22,7 @@ class Progress:
         self.seconds: defaultdict[str, float] = defaultdict(float)
         self.position: Position | None = None
         self.workers = 1
+        self._in_bars = 0.0  # seconds, so that a bar inside another is left out of that one's estimate
 
     @contextmanager
     def timed(self, stage: str) -> Iterator[None]:
@@ -44,12 +45,14 @@ class Progress:
             speed_estimate_period=3600,
         )
         task, started, spoken, done = display.add_task(label, total=total), time.monotonic(), 0.0, 0
+        earlier = self._in_bars
 
         def advance(unit: str | None) -> None:
             nonlocal done, spoken
             done, now = done + (unit is not None), time.monotonic()
             display.update(task, completed=done)
-            self.position = Position.after(label, unit, done, total, self.workers, now - started)
+            spent = now - started - (self._in_bars - earlier)
+            self.position = Position.after(label, unit, done, total, self.workers, spent)
             if not console.is_terminal and (now - spoken > _LINE_SECONDS or done in (0, total)):
                 log.info("%s", self.position)
                 spoken = now
@@ -57,3 +60,4 @@ class Progress:
         with display if console.is_terminal else nullcontext():
             advance(None)
             yield advance
+        self._in_bars = earlier + time.monotonic() - started

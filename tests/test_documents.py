@@ -9,7 +9,7 @@ from pathlib import Path
 import huggingface_hub.constants
 import pytest
 from huggingface_hub import metadata_load
-from tiny import write_corpus
+from tiny import save_model, write_corpus, write_job
 from typer.testing import CliRunner
 
 import rankfold
@@ -143,6 +143,13 @@ def test_a_readme_in_a_folder_that_is_no_result_is_refused(quick, tmp_path):
     assert "holds other files" in CliRunner().invoke(app, command).stderr
     with pytest.raises(rankfold.InputError, match="holds other files"):
         rankfold.run(quick(output=tmp_path / "dense"))
+
+
+def test_plan_and_run_both_say_that_routed_experts_are_untouched(quick, tmp_path):
+    path = write_job(tmp_path / "job.yaml", quick(model=save_model(tmp_path / "experts", "mixtral")))
+    for command in ("plan", "run"):
+        words = " ".join(CliRunner().invoke(app, [command, path]).stdout.split())
+        assert re.search(r"9\d\.\d% of the model \(.*?\) is left untouched: routed experts 1.966 MB", words)
 
 
 def test_the_page_gives_way_to_size(quick, tmp_path):

@@ -1,12 +1,17 @@
 """Model families, in the layouts that their published checkpoints have, from disk to disk."""
 
+import json
+
 import pytest
 import torch
-from tiny import edit_weights, logits_of, random_tokens, save_model, tensors_of
+from sentencepiece import SentencePieceTrainer
+from tiny import edit_weights, logits_of, random_tokens, save_model, tensors_of, words, write_job
 from transformers import AutoModelForCausalLM, Qwen2Tokenizer
+from typer.testing import CliRunner
 from whole_model import Trace, distance, finish, matrix_of
 
 import rankfold
+from rankfold.cli import app
 from rankfold.models.checkpoint import Checkpoint
 from rankfold.models.streaming import StreamedModel
 from rankfold.models.structure import find_structure
@@ -21,11 +26,15 @@ HYBRID = {
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 4,
 }
+LLAMA_3 = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "original_max_position_embeddings": 32}
+LLAMA_3 |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
 EXPERTS = {"num_experts_per_tok": 2, "num_local_experts": 4}
 ROUTED = {"num_experts_per_tok": 2, "num_experts": 4, "moe_intermediate_size": 32, "num_dense_layers": 1}
 # Each family's settings, and the sizes of the groups in its last layer.
 FAMILIES = {
     "llama": (HALF | SHARDED, [3, 1, 2, 1]),
+    "llama 1": (HALF | {"num_key_value_heads": 4}, [3, 1, 2, 1]),
+    "llama 3": (BRAIN | TIED | {"rope_parameters": LLAMA_3}, [3, 1, 2, 1]),
     "mistral": (BRAIN | {"sliding_window": 8}, [3, 1, 2, 1]),
     "qwen2": (BRAIN | TIED, [3, 1, 2, 1]),
     "qwen3": (BRAIN | SHARDED | TIED | {"head_dim": 32}, [3, 1, 2, 1]),
@@ -45,6 +54,24 @@ PREFIXES = {"gpt2": "transformer.", "opt": "model."}
 MASKS = {"gpt2": "h.{}.attn", "gptj": "transformer.h.{}.attn", "gpt_neox": "gpt_neox.layers.{}.attention"}
 
 
+def _as_vicuna(folder):
+    """Llama 1 and its fine-tunes: a short config, stored rotary frequencies, and SentencePiece alone."""
+    config = json.loads((folder / "config.json").read_text())
+    recent = ("head_dim", "num_key_value_heads", "rope_parameters", "dtype")
+    config = {key: value for key, value in config.items() if key not in recent} | {"torch_dtype": "float16"}
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "generation_config.json").write_text('{"eos_token_id": 2, "temperature": 0.9, "top_p": 0.6}')
+    frequencies = {f"model.layers.{index}.self_attn.rotary_emb.inv_freq": torch.ones(8) for index in (0, 1)}
+    edit_weights(folder, lambda tensors: tensors.update(frequencies))
+    (folder / "tokenizer.json").unlink()
+    (folder / "tokenizer_config.json").write_text(
+        '{"tokenizer_class": "LlamaTokenizer", "add_bos_token": true}'
+    )
+    with (folder / "tokenizer.model").open("wb") as file:
+        text = iter([words(200)])
+        SentencePieceTrainer.train(sentence_iterator=text, model_writer=file, vocab_size=64, model_type="bpe")
+
+
 @pytest.fixture(scope="module", params=FAMILIES)
 def family(request):
     return request.param
@@ -59,7 +86,9 @@ def model(family, tmp_path_factory):
             tensors[f"{MASKS[family].format(index)}.bias"] = torch.ones(1, 1, 256, 256).tril().bool()
             tensors[f"{MASKS[family].format(index)}.masked_bias"] = torch.tensor(-1e4)
 
-    folder = save_model(tmp_path_factory.mktemp(family), family, **FAMILIES[family][0])
+    folder = save_model(tmp_path_factory.mktemp(family), family.split()[0], **FAMILIES[family][0])
+    if family == "llama 1":
+        _as_vicuna(folder)
     if family in PREFIXES | MASKS:
         edit_weights(folder, as_published)
     if family == "qwen2":  # transformers gives this family its own tokenizer, whatever the files say
@@ -120,3 +149,17 @@ def test_a_router_is_no_target(tmp_path, name, config):
     layouts = find_structure(Checkpoint(str(save_model(tmp_path, name, **config))).blueprint).layouts
     assert len(layouts[-1].projections) >= 4
     assert all(member.name.endswith("_proj") for member in layouts[-1].projections)
+
+
+def test_plan_and_report_say_how_much_the_experts_keep(job, tmp_path):
+    model = save_model(tmp_path / "model", "mixtral", **EXPERTS)
+    experts = sum(tensor.nbytes for name, tensor in tensors_of(model).items() if ".experts." in name)
+    fields = job(model=model, method="svd", exclude="o_proj")
+    (report,) = rankfold.run(fields)
+    assert report.untouched == rankfold.plan(fields).untouched
+    assert report.untouched["routed experts"] == experts
+    assert report.untouched["other projections"] == 2 * 64 * 64 * 4
+    assert sum(report.untouched.values()) == report.bytes.model_before - report.bytes.targets_before
+    for command in ("plan", "run"):
+        printed = CliRunner().invoke(app, [command, write_job(tmp_path / "job.yaml", fields)]).stdout
+        assert "routed experts" in " ".join(printed.split())

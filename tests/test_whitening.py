@@ -17,7 +17,7 @@ def narrow_side(m, n):
     sides = [(R, Damping(1e-4)), (C, Damping(0.1))]
     (near, near_damping), (far, far_damping) = reversed(sides) if m < n else sides
     A, gradient = (W.T, G.T) if m < n else (W, G)
-    metric = Metric.of(near, near_damping)
+    metric = Metric.of(near.clone, near_damping)
     seen = whitening.far_moment(A, A.T @ far @ A, far_damping.ridge(far.diagonal()))
     sigma, V = whitening.spectrum(metric, seen)
     scores = whitening.component_scores(metric, V, A.T @ gradient)
@@ -50,7 +50,7 @@ def test_channel_damping_is_not_set_by_one_large_channel():
 def test_damping_rises_until_cholesky_succeeds():
     gram = torch.tensor([[1.0, 1.005], [1.005, 1.0]], dtype=torch.float64)
     before = gram.clone()
-    metric = Metric.of(gram, Damping(1e-4))
+    metric = Metric.of(gram.clone, Damping(1e-4))
     assert metric.damping == pytest.approx(1e-2)
     assert distance(metric.L @ metric.L.T, damped(before, 1e-2)) < 1e-12
     assert torch.equal(gram, before)

@@ -1,11 +1,13 @@
 """The start of every pass: each sequence's input to the first layer."""
 
+from contextlib import nullcontext
 from itertools import zip_longest
 
 from rankfold.cluster.pool import Pool
 from rankfold.coordinator.keys import ends_key
 from rankfold.models.checkpoint import Checkpoint
 from rankfold.models.sequences import Sequences
+from rankfold.progress import Progress
 from rankfold.storage.hashing import artifact_key
 from rankfold.storage.store import Store
 from rankfold.workers import embedding
@@ -13,7 +15,12 @@ from rankfold.workers.worker import Worker
 
 
 def embed(
-    pool: Pool, store: Store | None, checkpoint: Checkpoint, sequences: Sequences, shards: list[range]
+    pool: Pool,
+    store: Store | None,
+    checkpoint: Checkpoint,
+    sequences: Sequences,
+    shards: list[range],
+    progress: Progress,
 ) -> None:
     """With a store, each image passes through the vision tower once for all passes and budgets."""
     keys: dict[int, str] = {}
@@ -23,10 +30,13 @@ def embed(
     unseen = {row for row in sequences.scenes if not (store and store.has(keys[row]))}
     pool.send_all(Worker.load_outer, pool.share(checkpoint.stem(with_tower=bool(unseen))))
     pool.send_all(embedding.embed_windows)
-    for turn in zip_longest(*([row for row in shard if row in sequences.scenes] for shard in shards)):
-        inputs = {row: sequences.scenes[row].inputs() for row in turn if row in unseen}
-        pool.settle()
-        for rank, row in enumerate(turn):
-            if row is not None:
-                pool.send(rank, embedding.embed_scene, row, inputs.get(row), keys.get(row))
+    with progress.bar("images", len(unseen)) if unseen else nullcontext(lambda unit: None) as advance:
+        for turn in zip_longest(*([row for row in shard if row in sequences.scenes] for shard in shards)):
+            inputs = {row: sequences.scenes[row].inputs() for row in turn if row in unseen}
+            pool.settle()
+            for rank, row in enumerate(turn):
+                if row is not None:
+                    pool.send(rank, embedding.embed_scene, row, inputs.get(row), keys.get(row))
+            for row in inputs:
+                advance(f"row {row}")
     pool.send_all(Worker.load_outer, {})

@@ -86,7 +86,8 @@ class Engine:
         return max(strides)
 
     def embed(self, checkpoint: Checkpoint, sequences: Sequences) -> None:
-        embed(self.pool, self.store, checkpoint, sequences, [s.shard for s in self.seats(len(sequences))])
+        shards = [seat.shard for seat in self.seats(len(sequences))]
+        embed(self.pool, self.store, checkpoint, sequences, shards, self.progress)
 
     def walk(
         self, checkpoint: Checkpoint, indices: Iterable[int], advance: Callable[[str], None]

@@ -65,7 +65,7 @@ def _judge(context: Context, budget: Budget) -> Report:
 
 def run(job: JobLike) -> list[Report]:
     """Runs or resumes a job, given as a `Job`, a mapping or a YAML file. Returns a report for each budget."""
-    job, progress, reports = load_job(job), Progress(), []
+    job, progress, reports = load_job(job), Progress(), list[Report]()
     with progress.timed("plan"):
         plan, store = preflight.checked_plan(job), Store(job.store_location)
     store.create()

@@ -13,6 +13,7 @@ from rankfold.models.checkpoint import Checkpoint
 from rankfold.models.structure import Group, Structure
 from rankfold.recipe import Precision, Recipe
 from rankfold.workers.host import Host
+from rankfold.workers.moments import is_anchored, is_corrected
 from rankfold.workers.statistics import is_wide
 from rankfold.workers.sweep import gradient_streams
 from rankfold.workers.worker import Limits
@@ -150,8 +151,10 @@ class Workload:
             for member in group.members:
                 narrow = member.m if is_wide(member, recipe) else member.n
                 values = 8 * narrow**2 + 3 * member.m * member.n
-                grams = 4 if self.precision == "int4" else 2  # rounding factorises a reordered copy
-                peak = max(peak, values + (grams * member.n**2 + member.m * member.n) * recipe.sequential)
+                # Rounding factorises a reordered copy, and FTC's attention output has three metrics.
+                grams = 4 if self.precision == "int4" else 1 + 2 * is_anchored(group, recipe)
+                grams += recipe.correction_ridge is not None and is_corrected(group, recipe)
+                peak = max(peak, values + grams * member.n**2 * recipe.sequential)
         return 8 * peak + (2 * self._layer() + self.moments()) * recipe.sequential
 
     def working(self, tokens: int, rows: int) -> int:

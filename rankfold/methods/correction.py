@@ -11,7 +11,8 @@ def regress(cross: Tensor, metric: Metric) -> Tensor:
 
     With e = W x_teacher − W x_s and a ridge of μ, adding it to W gives FTC's equation 6.
     """
-    return metric.unwhiten(metric.whiten_gradient(cross))
+    cross = metric.whiten_gradient(cross)  # frees the argument
+    return metric.unwhiten(cross)
 
 
 def ridged(gram: Tensor, mu: float) -> Metric:

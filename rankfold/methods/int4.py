@@ -55,7 +55,7 @@ def round_int4(W: Tensor, gram: Tensor, damping: Damping, dtype: torch.dtype) ->
     W = W.float()
     scales, zeros = _grids(W, (gram.diagonal() + damping.ridge(gram.diagonal())).float(), dtype)
     order = gram.diagonal().argsort(stable=True)
-    L = Metric.of(gram[order[:, None], order], damping).L
+    L = Metric.of(lambda: gram[order[:, None], order], damping).L
     assert L is not None
     feedback = L.div_(L.diagonal().clone()).float()
     del L
@@ -99,6 +99,6 @@ def round_factors(
     rounded = rounded_right.dense()
     moment = rounded @ gram + rounded * damping.ridge(gram.diagonal())  # E[z xᵀ] for the latent z
     latent_gram = moment @ rounded.T
-    latent = Metric.of(latent_gram, Damping(1e-8))
+    latent = Metric.of(latent_gram.clone, Damping(1e-8))
     left = latent.unwhiten(latent.whiten_gradient(target @ moment.T))
     return round_int4(left, latent_gram, damping, dtype), rounded_right

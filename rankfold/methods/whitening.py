@@ -6,12 +6,14 @@ N = LLᵀ and Lᵀ(AᵀFA)L = VΣ²Vᵀ, put P = LV and Q = L⁻ᵀV. Then Σ is
 Â = (A P_r) Q_rᵀ its truncation. AᵀFA is as small as N, so F itself is never formed.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 _TINY = 1e-30
+_NARROWEST_PANEL = 192
 
 
 @dataclass(frozen=True)
@@ -40,22 +42,28 @@ class Metric:
     damping: float | None = None
 
     @classmethod
-    def of(cls, gram: Tensor, damping: Damping) -> "Metric":
-        """Raises the damping tenfold until the factorisation succeeds. `gram` must be finite."""
-        diagonal = gram.diagonal().clone()
+    def of(cls, make_gram: Callable[[], Tensor], damping: Damping) -> "Metric":
+        """Raises the damping tenfold until the factorisation succeeds. Each try overwrites a fresh Gram
+        matrix, which must be finite: at width 25,600 a copy would take 5 GB."""
         while True:
-            gram.diagonal().add_(damping.ridge(diagonal))
-            L, failed = torch.linalg.cholesky_ex(gram)
-            gram.diagonal().copy_(diagonal)
-            if not failed:
+            L = make_gram().T
+            L.diagonal().add_(damping.ridge(L.diagonal()))
+            if not torch.linalg.cholesky_ex(L, out=(L, L.new_empty((), dtype=torch.int32))).info:
                 return cls(L, damping.strength)
             if damping.strength > 1e3:
                 raise FloatingPointError("a Gram matrix cannot be factorised at any damping")
+            del L
             damping = damping.raised()
 
     def whiten(self, A: Tensor) -> Tensor:
         """AL, whose Frobenius norm is that of A's rows under the metric."""
-        return A if self.L is None else A @ self.L
+        if self.L is None:
+            return A
+        # In panels, to leave out most of L's zeros.
+        product, step = torch.empty_like(A), max(_NARROWEST_PANEL, len(self.L) // 8)
+        for start in range(0, len(self.L), step):
+            product[:, start : start + step] = A[:, start:] @ self.L[start:, start : start + step]
+        return product
 
     def unwhiten(self, A: Tensor) -> Tensor:
         """AL⁻¹."""

@@ -63,7 +63,8 @@ class Sequences:
     @classmethod
     def join(cls, parts: Iterable["Sequences"]) -> "Sequences":
         tokens: list[Tensor] = []
-        scenes, rows = {}, 0
+        scenes: dict[int, Scene] = {}
+        rows = 0
         for part in parts:
             scenes |= {rows + row: scene for row, scene in part.scenes.items()}
             tokens.append(part.tokens)

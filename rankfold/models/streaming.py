@@ -140,7 +140,7 @@ class StreamedModel:
         if self._recording:
             if index == 0:
                 self._hidden, self._version = hidden, hidden._version
-            untouched = hidden is self._hidden and hidden._version == self._version
+            untouched = hidden._version == self._version and hidden is self._hidden
             self._recorded.append(Call(args[1:], kwargs, untouched))
             if index == len(self.templates) - 1:
                 raise StopForward

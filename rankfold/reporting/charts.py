@@ -71,7 +71,7 @@ def draw(chart: Chart) -> str:
             axes.minorticks_off()
         else:
             axes.locator_params(axis="y", nbins=5)
-            axes.set_ylim(bottom=chart.y_floor)
+            axes.set_ylim(chart.y_floor, 1.04 * axes.get_ylim()[1])
         axes.yaxis.set_major_formatter(chart.y_format)
         axes.xaxis.set_major_locator(
             ticker.MaxNLocator(6, integer=chart.whole_x, steps=[1, 2, 5, 10], min_n_ticks=1)

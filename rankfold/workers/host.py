@@ -38,7 +38,10 @@ def describe_host(device: torch.device, scratch: str | None) -> Host:
             f"cluster.device: a {torch.cuda.get_device_name(device)} has no bfloat16; use a GPU of "
             "compute capability 8.0 or later, or `cpu`"
         )
-    device_memory = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
+    device_memory = 0
+    if device.type == "cuda":
+        share = torch.cuda.get_per_process_memory_fraction(torch.cuda.current_device())
+        device_memory = int(share * torch.cuda.get_device_properties(device).total_memory)
     return Host(memory, psutil.Process().memory_info().rss, free_disk, device_memory)
 
 

@@ -35,6 +35,7 @@ def _truncate(targets: Targets, member: Projection, target: Tensor, rank: int) -
         if wide:
             whitened = metric.whiten(target)
             near, far = output_metric, whitened @ whitened.T
+            del whitened
         else:
             near, far, T = metric, targets.statistics.far(member, targets.source(member)), targets.input_map
             far = far if T is None else T.T @ far @ T

@@ -122,6 +122,7 @@ class Statistics:
 
     def __init__(self, worker: Worker, key: str, recipe: Recipe) -> None:
         self.worker, self.key, self.recipe = worker, key, recipe
+        self._shared: Metric | None = None  # R's, which serves every tall matrix of the group
 
     def read(self, name: str) -> Tensor:
         return self.worker.store.read(self.key, name.__eq__).tensors[name].to(self.worker.device)
@@ -156,14 +157,16 @@ class Statistics:
             return self._input_metric(member.n)
         if self.recipe.output_metric == "none":
             return Metric()
-        return Metric.of(self.output_gram(member), output_damping(self.recipe))
+        return Metric.of(partial(self.output_gram, member), output_damping(self.recipe))
 
     def _input_metric(self, width: int) -> Metric:
-        if not hasattr(self, "_shared"):
-            self._shared = Metric()
-            if self.recipe.input_metric:
-                gram = unpack_gram(self.read("R"), width).div_(self._input_count)
-                self._shared = Metric.of(gram, input_damping(self.recipe))
+        def gram() -> Tensor:
+            return unpack_gram(self.read("R"), width).div_(self._input_count)
+
+        if self._shared is None:
+            self._shared = (
+                Metric.of(gram, input_damping(self.recipe)) if self.recipe.input_metric else Metric()
+            )
         return self._shared
 
     def far(self, member: Projection, W: Tensor) -> Tensor:

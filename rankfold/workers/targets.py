@@ -47,16 +47,18 @@ class Targets:
 
     @cached_property
     def metric(self) -> Metric:
-        return Metric.of(self.gram(), input_damping(self.recipe))
+        return Metric.of(self.gram, input_damping(self.recipe))
 
     def _regress(self, name: str) -> Tensor:
         if self.recipe.correction_ridge is not None:
             metric = ridged(self._mean_gram("R"), self.recipe.correction_ridge)
         else:
             metric = (
-                Metric.of(self._mean_gram("R"), input_damping(self.recipe)) if self._anchored else self.metric
+                Metric.of(lambda: self._mean_gram("R"), input_damping(self.recipe))
+                if self._anchored
+                else self.metric
             )
-        return regress(self.sums[name].double() / self.count, metric).mul_(self.recipe.correction_strength)
+        return regress(self.sums[name].double(), metric).mul_(self.recipe.correction_strength / self.count)
 
     @cached_property
     def input_map(self) -> Tensor | None:
@@ -75,18 +77,17 @@ class Targets:
 
     def target(self, member: Projection) -> Tensor:
         """W*."""
-        W = self.source(member)
         if self.input_map is not None:
-            return W @ self.input_map
-        return self._regress(f"{member.name}.error").add_(W) if self.is_corrected(member) else W
+            return self.source(member) @ self.input_map
+        if self.is_corrected(member):
+            return self._regress(f"{member.name}.error").add_(self.source(member))
+        return self.source(member)
 
     def _metrics(self) -> Iterator[Metric]:
         metric = self.metric
         yield metric
         while metric.damping is not None and metric.damping < 0.99:
-            metric = Metric.of(
-                self.gram(), Damping(metric.damping, self.recipe.damping == "channel").raised()
-            )
+            metric = Metric.of(self.gram, Damping(metric.damping, self.recipe.damping == "channel").raised())
             yield metric
 
     def guarded(
