@@ -86,9 +86,7 @@ def time_job(job, folder, further=False, device_cap=None, one_actor=False):
             "forecast": forecast.model_dump(),
         }
         if further:
-            result["further_seconds"] = _timed(job | {"keep": FURTHER_KEEP, "output": str(folder / "next")})[
-                1
-            ]
+            _, result["further_seconds"] = _timed(job | {"keep": FURTHER_KEEP, "output": f"{folder}/next"})
     return result
 
 

@@ -12,6 +12,7 @@ from torch.nn.functional import cross_entropy
 
 import rankfold
 from rankfold.coordinator.resources import Workload, choose_limits
+from rankfold.coordinator.scoring import score
 from rankfold.inference.subject import Subject, start_engine
 from rankfold.job import Cluster
 from rankfold.models.sequences import Sequences
@@ -51,14 +52,14 @@ def measure(source, samples, length, repeats, device):
             ),
             "resident": lambda part: resident_perplexity(model, part, rows),
         }
-        for score in sides.values():
-            score(windows[:rows])
+        for side in sides.values():
+            side(windows[:rows])
         times, values = {name: [] for name in sides}, {}
         # In turns, so that a change in the machine's load falls on both.
         for _ in range(repeats):
-            for name, score in sides.items():
+            for name, side in sides.items():
                 started = time.perf_counter()
-                values[name] = score(windows)
+                values[name] = side(windows)
                 times[name].append(time.perf_counter() - started)
 
     seconds = {name: statistics.median(taken) for name, taken in times.items()}

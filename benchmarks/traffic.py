@@ -28,7 +28,7 @@ WEIGHTS, STATISTICS, MOMENTS, FITTED, OUTER = KINDS = (
     "tokens, embedding and head (once a pass)",
 )
 _MADE_BY = {"worker.take": STATISTICS, "moments.measure": MOMENTS, "solve.solve": FITTED}
-_ONCE_A_PASS = ("worker.begin", "sweep.embed", "sweep.start_gradients")
+_ONCE_A_PASS = ("worker.begin", "worker.load_outer", "sweep.start_gradients")
 _PROBE_BYTES = 128 << 20
 
 
