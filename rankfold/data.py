@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from rankfold.job import Job
 
 SELF = "self"
+HELD_OUT_WINDOWS = 32
 FORMATS = (".txt", ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow")
 # What `datasets` saves beside the rows.
 _METADATA = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}
@@ -169,7 +170,7 @@ def local_files(job: "Job") -> dict[str, list[Path]]:
     return {path: sorted(found) for path, found in files.items()}
 
 
-def relocated(job: "Job", move: Callable[[str], str]) -> dict[str, Any]:
+def relocated(job: "Job", move: Callable[[str], str], images: bool = True) -> dict[str, Any]:
     """The job's two data sections as plain values, with `move` applied to each local path as it is written.
 
     A source that moves keeps its name in reports.
@@ -179,7 +180,7 @@ def relocated(job: "Job", move: Callable[[str], str]) -> dict[str, Any]:
         source = as_source(item)
         if source.is_local and (path := move(source.path)) != source.path:
             item = source = source.model_copy(update={"path": path, "label": source.name})
-        if source.images:
+        if source.images and images:
             item = source.model_copy(update={"images": move(source.images)})
         return item if isinstance(item, str) else item.model_dump(exclude_defaults=True)
 

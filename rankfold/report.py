@@ -33,6 +33,7 @@ class Quality(BaseModel):
     dense: float
     compressed: float
     windows: int
+    image_rows: int = 0  # among the windows; they are as long as they come, up to `length`
     length: int
     calibration_overlap: float  # the share of this text that was also calibration text
     kl: float | None = None  # KL(dense ‖ compressed), in nats a token

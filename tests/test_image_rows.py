@@ -50,12 +50,21 @@ def test_every_way_to_save_the_rows_gives_the_same(read, questions, tmp_path):
     with (sheet := tmp_path / "sheet.csv").open("w", encoding="utf-8-sig", newline="") as file:
         lines = [[r["image"], r["question"], json.dumps(r["choices"]), "ABCD"[r["answer"]]] for r in rows]
         csv.writer(file, delimiter=";").writerows(
-            [["Image", "Question", "Choices", "Answer"], *lines, [""] * 4]
+            [["My quiz"], ["Image", "Question", "Choices", "Answer"], *lines, [""] * 4]
         )
     inside = [r | {"image": {"bytes": (tmp_path / r["image"]).read_bytes(), "path": None}} for r in rows]
     pq.write_table(pa.Table.from_pylist(inside), parquet := tmp_path / "rows.parquet")
     spelt = [row | {"answer": row["choices"][row["answer"]]} for row in rows]
-    for data in (windows, array, sheet, parquet, spelt):
+    renamed = [
+        {
+            "image_path": r["image"],
+            "question": r["question"],
+            "options": r["choices"],
+            "answer": r["answer"] * 1.0,
+        }
+        for r in rows
+    ]
+    for data in (windows, array, sheet, parquet, spelt, renamed):
         assert content(read(data)) == expected
     names = [row | {"image": row["image"].removeprefix("images/")} for row in rows]
     assert content(read(names, images=str(tmp_path / "images"))) == expected
@@ -68,12 +77,14 @@ def test_conversations_in_the_usual_layouts_agree(read):
         {"image": image, "question": "w5 w6", "answer": "w7"},
         {"images": [image], "messages": [{"role": "user", "content": parts}, reply]},
         {"images": [image], "messages": [{"role": "user", "content": "<image>w5 w6"}, reply]},
+        {"messages": [{"role": "user", "content": [parts[0] | {"image": image}, parts[1]]}, reply]},
         {
             "image": image,
             "conversations": [{"from": "human", "value": "<image>\nw5 w6"}, {"from": "gpt", "value": "w7"}],
         },
     ]
     assert len(set(content(read(rows)))) == 1
+    assert content(read(rows[3:4])) == content(read(rows[:1]))
     caption, blind = read([{"image": image, "text": "w7"}, rows[0] | {"image": None}]).scenes.values()
     assert caption.extent.start > 0 == blind.extent.start
 
@@ -83,6 +94,21 @@ def test_a_photo_is_turned_as_its_camera_says(read, questions, tmp_path):
     (exif := Image.Exif())[0x0112] = 6
     image.transpose(Image.Transpose.ROTATE_90).save(tmp_path / "turned.png", exif=exif)
     assert len(set(content(read([row, row | {"image": "turned.png"}])))) == 1
+
+
+def test_a_transparent_drawing_is_put_on_white(read, questions, tmp_path):
+    for name, ground in (("clear", (0, 0, 0, 0)), ("white", "white")):
+        (drawing := Image.new("RGBA", (40, 40), ground)).paste("black", (10, 10, 30, 30))
+        drawing.save(tmp_path / f"{name}.png")
+    rows = [read_rows(questions)[0] | {"image": f"{name}.png"} for name in ("clear", "white")]
+    assert len(set(content(read(rows)))) == 1
+
+
+def test_a_template_for_parts_keeps_the_words_of_text_alone(reader, read):
+    words = reader.text.tokenizer.convert_tokens_to_ids(["w5", "w6", "w7"])
+    assert reader.text.prompt("w5 w6 w7")[2:5] == words
+    chat = read([{"image": None, "messages": [{"role": "user", "content": "w5 w6 w7"}]}] * 2, length=6)
+    assert not chat.scenes and chat.tokens[0, 2:5].tolist() == words
 
 
 def test_draws_depend_on_the_seed_alone_and_may_cut_a_rows_end(reader, read, questions):
@@ -105,6 +131,7 @@ def test_draws_depend_on_the_seed_alone_and_may_cut_a_rows_end(reader, read, que
         ({"image": "absent.png"}, {}, "row 2 of .*no image at .*absent.png"),
         ({"image": "questions.jsonl"}, {}, "row 2 of .*cannot read its image"),
         ({"answer": 9}, {}, "answer `9` is none of its"),
+        ({"answer": None}, {}, "no `answer`"),
         ({"answer": "1", "choices": ["1", "2"]}, {}, "could mean two choices"),
         ({"choices": "w1 or w2"}, {}, "must be a list"),
         ({"question": None}, {}, "needs `messages`"),

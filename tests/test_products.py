@@ -17,6 +17,12 @@ def test_a_packed_gram_summed_in_slices_is_the_gram(monkeypatch, width):
     assert distance(products.unpack_gram(packed, width), x.T @ x) < 1e-6
 
 
+@pytest.mark.parametrize("width", [5, 600])
+def test_half_of_a_symmetric_product_gives_all_of_it(width):
+    a, scales = random_matrix(20, width), random_matrix(20, 1, 1)
+    assert distance(products.symmetric_product(a * scales, a), (a * scales).T @ a) < 1e-14
+
+
 @pytest.mark.parametrize(
     "layout", [lambda a: a[:80, :96].clone(), lambda a: a[:80, :96], lambda a: a[:96, :80].T]
 )

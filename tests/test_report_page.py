@@ -30,8 +30,8 @@ def page_of(report):
     return render_page(report, [report], ORIGIN).decode()
 
 
-def card_of(report, origin=ORIGIN, auto_map=("AutoModelForCausalLM",)):
-    return render_card(report, origin, {"auto_map": dict.fromkeys(auto_map)}, ["LICENSE"]).decode()
+def card_of(report, origin=ORIGIN, sees_images=False):
+    return render_card(report, origin, ["LICENSE"], True, sees_images).decode()
 
 
 def summary_of(report):
@@ -109,7 +109,7 @@ def test_no_private_place_is_published():
 
 
 def test_the_card_loads_a_model_that_sees_images_as_one():
-    card = card_of(make_report(), auto_map=["AutoModelForCausalLM", "AutoModelForImageTextToText"])
+    card = card_of(make_report(), sees_images=True)
     assert "model = AutoModelForImageTextToText.from_pretrained" in card
     matter = yaml.safe_load(card.split("---\n")[1])
     assert (matter["base_model"], matter["license"]) == (ORIGIN.hub_id, "apache-2.0")
@@ -140,7 +140,7 @@ def test_lost_quality_is_told_in_all_three_places(fields, said):
         ({"method": "ftc"}, ["int4`, with `method: auto`", "`targets: all`"], []),
         ({"refine": True}, ["int4`, with no `refine`"], ["`refine: true`"]),
         ({"precision": "int4", "keep": None, "size": "1GB"}, ["higher `size`"], ["int4", "refine", "`keep`"]),
-        ({"calibration": {"data": "self", "samples": 8}}, ["drew 8 windows"], ["chat model"]),
+        ({"calibration": {"data": "self", "samples": 8}}, ["drew 8 samples"], ["chat model"]),
         ({"evaluation": {"data": "web.txt"}, "kv_keep": 0.3}, ["kind that suffered", "`kv_keep`"], []),
     ],
 )

@@ -172,6 +172,22 @@ def test_a_stopped_forward_leaves_nothing_behind(model):
 
 
 @torch.no_grad()
+def test_a_second_thread_never_gets_the_first_ones_products(model):
+    attention, other = model.model.layers[0].self_attn, torch.ones(3, 24, 128)
+    expected, found = attention.k_proj(other), []
+
+    def intrude(*_):
+        hook.remove()
+        attention.q_proj(other)
+
+    # The other thread starts while the first computes its products, and goes on once that has stored them.
+    hook = attention.q_proj.shared.stack.matrix.register_forward_hook(intrude)
+    with attention.q_proj.register_forward_hook(lambda *_: found.append(attention.k_proj(other))):
+        logits_of(model)
+    torch.testing.assert_close(found[-1], expected)
+
+
+@torch.no_grad()
 def test_a_projection_called_alone_keeps_nothing(model):
     attention, x = model.model.layers[0].self_attn, torch.ones(1, 128)
     attention.q_proj(x)

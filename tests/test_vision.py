@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -139,6 +140,21 @@ def test_a_mix_with_text_is_held_out_refined_and_agrees_on_two_workers(
     assert found[0].compressed == pytest.approx(found[1].compressed, rel=0.01)
 
 
+def test_held_out_rows_are_counted_as_rows_and_an_unchanged_model_still_sees(job, llava, questions):
+    shorter = {"samples": 6, "length": 64}
+    (report,) = rankfold.run(
+        job(model=llava, method="svd", keep=1, calibration=on(questions), evaluation=shorter)
+    )
+    card = Path(report.output, "README.md").read_text()
+    assert "over 6 rows with images of" in card and "AutoModelForImageTextToText" in card
+
+
+def test_processor_settings_that_do_not_fit_the_tower_are_refused(job, llava, questions):
+    source = {"path": str(questions), "processor": {"crop_size": {"height": 16, "width": 16}}}
+    with pytest.raises(rankfold.InputError, match="check the `processor` settings"):
+        rankfold.run(job(model=llava, calibration=on(questions) | {"data": source}))
+
+
 def test_each_image_is_seen_once_and_a_changed_one_again(job, llava, questions, tmp_path, monkeypatch):
     copy = shutil.copytree(questions.parent, tmp_path / "données") / questions.name
     fields, seen, embed = job(model=llava, calibration=on(copy, 12)), [], StreamedModel.embed_images
@@ -173,7 +189,12 @@ def test_qwen3_5_is_calibrated_on_text_and_keeps_its_tower(job, tmp_path):
     letters = {letter: 4 + index for index, letter in enumerate("w0123456789Ġ")}
     Qwen2Tokenizer(letters, merges=[]).save_pretrained(tmp_path / "model")
 
-    fields = {"keep": 0.95, "method": "svd-llm", "targets": "o_proj", "evaluation": {"samples": 2}}
+    fields = {
+        "keep": 0.95,
+        "method": "svd-llm",
+        "targets": "model.layers.*.o_proj",
+        "evaluation": {"samples": 2},
+    }
     (report,) = rankfold.run(job(model=tmp_path / "model", **fields))
     logits = logits_of(rankfold.load(report.output))
     assert 0 < distance(logits, logits_of(source)) < 0.5

@@ -7,12 +7,11 @@ import torch
 
 from rankfold.coordinator.plan import Budget, Plan
 from rankfold.coordinator.resources import statistics_bytes
-from rankfold.data import SELF
+from rankfold.data import HELD_OUT_WINDOWS, SELF
 from rankfold.methods.products import linear, packed_size
 from rankfold.workers.statistics import is_wide
 from rankfold.workers.sweep import gradient_streams
 
-_HELD_OUT_WINDOWS = 32
 # Markers and Zarr's metadata, for each matrix in each artifact.
 _STORE_TEXT = 4000
 _DISK_RATE, _TRANSFER_RATE = 1e9, 1e9  # bytes a second, the latter for each worker
@@ -63,7 +62,7 @@ def store_bytes(plan: Plan) -> int:
     )
     rows = sum(4 * (member.m + member.n) for member in plan.matrices.values()) * remap * len(plan.budgets)
     text = _STORE_TEXT * len(plan.matrices) * (2 + (1 + 2 * remap) * len(plan.budgets))
-    tokens = 4 * (plan.job.calibration.samples + _HELD_OUT_WINDOWS) * plan.length
+    tokens = 4 * (plan.job.calibration.samples + HELD_OUT_WINDOWS) * plan.length
     return _statistics(plan) + spectra * recipe.needs_spectra + fitted + rows + text + tokens
 
 
@@ -109,7 +108,7 @@ def stage_seconds(plan: Plan, workers: int, speed: Speed) -> dict[str, float]:
         passes = layers + (layers + head + streams * (1.2 * layers + head)) * bool(streams)
         seconds["calibrate"] = tokens * (passes + _statistics(plan) / 2 / rate)
     seconds["decompose"] = 2 * eigh / min(workers, depth) * recipe.needs_spectra
-    evaluated = plan.length * (job.evaluation.samples or _HELD_OUT_WINDOWS) if job.evaluation else 0
+    evaluated = plan.length * (job.evaluation.samples or HELD_OUT_WINDOWS) if job.evaluation else 0
     evaluated *= max(1, len(job.evaluation.data)) if job.evaluation else 0
     seconds["evaluate"] = evaluated * (layers + head) * 2 * len(plan.budgets)
     for budget in plan.budgets:

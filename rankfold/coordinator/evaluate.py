@@ -43,6 +43,7 @@ def _qualities(context: Context, exported: Checkpoint) -> dict[str, Quality]:
             dense=scores.reference_perplexity,
             compressed=scores.perplexity,
             windows=len(sequences),
+            image_rows=len(sequences.scenes),
             length=sequences.length,
             calibration_overlap=overlap(sequences, context.windows.calibration),
             kl=scores.kl,

@@ -79,7 +79,6 @@ def export(context: Context, budget: Budget, allocation: Allocation) -> None:
                 model_after=shards.total_size,
                 resident=shards.total_size + pruned * value_bytes,
             ),
-            untouched=plan.untouched(),
             predicted_kl=allocation.predicted_kl,
             guards_fired=sum(matrix.guard_retries > 0 for matrix in matrices.values()),
             matrices=matrices,

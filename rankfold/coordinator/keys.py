@@ -5,6 +5,7 @@ A setting enters a key unless it is listed here as acting only later, so a new o
 
 from collections.abc import Iterable
 from dataclasses import asdict
+from functools import lru_cache
 from pathlib import Path
 
 from rankfold.coordinator.plan import Budget, Plan
@@ -39,6 +40,7 @@ def model_key(store: Store, checkpoint: Checkpoint) -> str:
     return artifact_key("model", config=blueprint.config, code=code, forms=blueprint.forms, weights=weights)
 
 
+@lru_cache(4)
 def ends_key(checkpoint: Checkpoint) -> str:
     """Of all but the layers' weights."""
     names = sorted(checkpoint.outer_names())

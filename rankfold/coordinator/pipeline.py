@@ -38,7 +38,7 @@ def _prepare(plan: Plan, store: Store, engine: Engine) -> Context:
 def _compress(context: Context, budget: Budget, finished: list[Report]) -> None:
     if is_exported(context, budget):
         return
-    write_documents(finished, context.plan.checkpoint.source)  # this budget may take hours
+    write_documents(finished, context.plan.checkpoint)  # this budget may take hours
     preflight.check_again(context.plan, context.engine, budget)
     calibrate(context)
     decompose(context)
@@ -52,7 +52,8 @@ def _compress(context: Context, budget: Budget, finished: list[Report]) -> None:
 def _judge(context: Context, budget: Budget) -> Report:
     job, folder, seconds = context.plan.job, Output(budget.output).folder, context.engine.progress.seconds
     report = Report.model_validate_json(folder.read("report.json"))
-    report.output, report.job, report.perplexity = budget.output, job.model_dump(mode="json"), {}
+    report.output, report.job = budget.output, job.model_dump(mode="json")
+    report.untouched, report.perplexity, report.samples = context.plan.untouched(), {}, []
     if context.windows.evaluation:
         with folder.on_disk(job.cluster.scratch) as path:
             report.perplexity, report.samples = evaluate(context, str(path))
@@ -80,5 +81,5 @@ def run(job: JobLike) -> list[Report]:
         for budget in plan.budgets:
             engine.persist(partial(_compress, context, budget, reports))
             reports.append(engine.persist(partial(_judge, context, budget)))
-        write_documents(reports, plan.checkpoint.source)
+        write_documents(reports, plan.checkpoint)
     return reports

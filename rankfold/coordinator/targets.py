@@ -15,7 +15,9 @@ def _matches(pattern: str, name: str, group: Group) -> bool:
         "qkv": group.attention and not group.closing,
     }
     # A glob may stand for any run of whole parts: `q_proj`, `layers.0` and `*.mlp.*` all match.
-    return kinds.get(pattern, fnmatchcase(f".{name}.", f"*.{pattern}.*"))
+    # A vision-language model's layers also go by the names that its language model has alone.
+    names = (name, name.replace(".language_model.", "."))
+    return kinds.get(pattern, any(fnmatchcase(f".{known}.", f"*.{pattern}.*") for known in names))
 
 
 def select_targets(job: Job, structure: Structure, layer_path: str) -> tuple[tuple[Group, ...], ...]:

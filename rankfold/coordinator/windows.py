@@ -13,7 +13,7 @@ from torch import Tensor
 from rankfold.coordinator.engine import Engine
 from rankfold.coordinator.own_samples import own_samples
 from rankfold.coordinator.plan import Plan, window_length
-from rankfold.data import SELF, Share
+from rankfold.data import HELD_OUT_WINDOWS, SELF, Share
 from rankfold.errors import InputError
 from rankfold.models.reader import Reader
 from rankfold.models.sequences import Sequences
@@ -22,7 +22,6 @@ from rankfold.models.text import Text
 from rankfold.storage.store import Store
 
 HELD_OUT = "held-out"
-_HELD_OUT_WINDOWS = 32
 _OVERLAP_RUN = 32
 
 
@@ -98,14 +97,15 @@ def _draw(plan: Plan, reader: Reader, own: Callable[[range], Tensor], spare: int
     return [_mixed(kind, seed) for kind in zip(*(parts[i] for i in range(len(sources))), strict=True)]
 
 
-def _recut(held_out: Sequences, text: Text, length: int) -> Sequences:
-    """Held-out sequences at the evaluation's length."""
+def _recut(held_out: Sequences, text: Text, length: int, wanted: int) -> Sequences:
+    """Up to `wanted` held-out sequences at the evaluation's length. Rows with images keep their share."""
     if length == held_out.length:
-        return held_out
+        return held_out[:wanted]
     if (longest := max((scene.extent.length for scene in held_out.scenes.values()), default=0)) > length:
         raise InputError(f"evaluation.length: a held-out row with images takes {longest} tokens; raise it")
     windows = text.cut(held_out.windows()[:, len(text.prefix) :].flatten(), length, single_bos=True)
-    return Sequences.join([held_out.only_scenes(length), Sequences(windows)])
+    scenes = max(wanted * len(held_out.scenes) // max(1, len(held_out)), wanted - len(windows))
+    return Sequences.join([held_out.only_scenes(length)[:scenes], Sequences(windows)])[:wanted]
 
 
 def load_windows(plan: Plan, engine: Engine, store: Store, model: str) -> Windows:
@@ -118,10 +118,11 @@ def load_windows(plan: Plan, engine: Engine, store: Store, model: str) -> Window
             source.name: reader.first(source, length, job.evaluation.samples)
             for source in job.evaluation.sources
         }
-        wanted = job.evaluation.samples or _HELD_OUT_WINDOWS
-        spare = (
-            0 if evaluation else -(-wanted * (length - len(text.prefix)) // (plan.length - len(text.prefix)))
-        )
+        wanted = job.evaluation.samples or HELD_OUT_WINDOWS
+        if not evaluation:
+            spare = -(-wanted * (length - len(text.prefix)) // (plan.length - len(text.prefix)))
+            # A row with images cannot be cut into several.
+            spare = max(spare, wanted * plan.checkpoint.blueprint.sees)
 
     drawn, guard, held_out = _draw(
         plan, reader, partial(own_samples, plan, engine, store, model, text.tokenizer), spare
@@ -132,7 +133,7 @@ def load_windows(plan: Plan, engine: Engine, store: Store, model: str) -> Window
             "lower `calibration.samples`, or add text"
         )
     if spare:
-        evaluation[HELD_OUT] = _recut(held_out, text, length)[:wanted]
+        evaluation[HELD_OUT] = _recut(held_out, text, length, wanted)
         if not len(evaluation[HELD_OUT]):
             names = ", ".join(source.name for source in calibration.sources)
             raise InputError(

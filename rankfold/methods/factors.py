@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from rankfold.methods.products import symmetric_product
+
 
 def balance(left: Tensor, right: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """Gives each component the same norm in both factors."""
@@ -19,7 +21,7 @@ def balance(left: Tensor, right: Tensor, dtype: torch.dtype) -> tuple[Tensor, Te
 
 def product_norm(left: Tensor, right: Tensor) -> Tensor:
     """‖left · right‖, without forming the product."""
-    return ((left.T @ left) * (right @ right.T)).sum().sqrt()
+    return (symmetric_product(left, left) * symmetric_product(right.T, right.T)).sum().sqrt()
 
 
 def pivot(left: Tensor, right: Tensor) -> tuple[Tensor, Tensor, Tensor]:

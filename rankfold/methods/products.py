@@ -59,6 +59,15 @@ def add_gram(packed: Tensor, x: Tensor) -> None:
         panel += outer_sum(x[:, start:stop], x[:, :stop])
 
 
+def symmetric_product(a: Tensor, b: Tensor) -> Tensor:
+    """aᵀb where that is known to be symmetric, from its lower triangle, at the operands' own precision."""
+    product = a.new_empty(a.shape[1], a.shape[1])
+    for start, stop in _panels(len(product)):
+        product[start:stop, :stop] = a[:, start:stop].T @ b[:, :stop]
+        product[:start, start:stop] = product[start:stop, :start].T
+    return product
+
+
 def unpack_gram(packed: Tensor, width: int) -> Tensor:
     """The symmetric float64 matrix of a packed triangle."""
     gram = packed.new_empty(width, width, dtype=torch.float64)

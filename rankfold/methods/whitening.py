@@ -12,6 +12,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from rankfold.methods.products import symmetric_product
+
 _TINY = 1e-30
 _NARROWEST_PANEL = 192
 
@@ -80,13 +82,18 @@ class Metric:
 
 def far_moment(A: Tensor, moment: Tensor, ridge: Tensor) -> Tensor:
     """Aᵀ(F + Diag(ridge))A, from the measured AᵀFA."""
-    return torch.addmm(moment, A.T * ridge, A)
+    return symmetric_product(A * ridge[:, None], A).add_(moment)
 
 
 def spectrum(near: Metric, far: Tensor) -> tuple[Tensor, Tensor]:
     """Σ in falling order, and V."""
     squares, V = torch.linalg.eigh(near.whiten(near.whiten(far).T))
     return squares.flip(0).clamp_min(0).sqrt(), V.flip(1)
+
+
+def singular_values(near: Metric, far: Tensor) -> Tensor:
+    """Σ alone, which takes a CPU less than half the time."""
+    return torch.linalg.eigvalsh(near.whiten(near.whiten(far).T)).flip(0).clamp_min(0).sqrt()
 
 
 def component_scores(near: Metric, V: Tensor, cross: Tensor) -> Tensor:

@@ -76,13 +76,16 @@ class Blueprint:
                 raise InputError(f"model: `{config.model_type}` is not a causal language model")
             # sdpa would drop the soft cap in silence.
             capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
-            with torch.device("meta"):
-                model = (AutoModelForImageTextToText if self.sees else AutoModelForCausalLM).from_config(
-                    config,
-                    dtype=dtype,
-                    trust_remote_code=bool(self.code),
-                    **({"attn_implementation": "eager"} if capped else {}),
-                )
+            options = {"attn_implementation": "eager"} if capped else {}
+            builder = AutoModelForImageTextToText if self.sees else AutoModelForCausalLM
+            try:
+                with torch.device("meta"):
+                    model = builder.from_config(
+                        config, dtype=dtype, trust_remote_code=bool(self.code), **options
+                    )
+            except ImportError as error:
+                cause = " ".join(str(error).split())
+                raise InputError(f"model: `{config.model_type}` needs a further package: {cause}") from None
         return model.eval().requires_grad_(False)
 
 

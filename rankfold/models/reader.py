@@ -1,5 +1,7 @@
 """A source as a model reads it: windows of text, or rows with images where the model can see."""
 
+import logging
+
 from rankfold.data import Source
 from rankfold.errors import InputError
 from rankfold.models.checkpoint import Checkpoint
@@ -7,6 +9,8 @@ from rankfold.models.corpus import CALIBRATION_SPLITS, EVALUATION_SPLITS, Corpus
 from rankfold.models.scenes import Scenes, has_images
 from rankfold.models.sequences import Sequences
 from rankfold.models.text import Text
+
+log = logging.getLogger(__name__)
 
 
 class Reader:
@@ -21,6 +25,8 @@ class Reader:
         if source.images or source.processor:
             cause = "has no `image` column, or names a text `column`" if self._sees else "meets a text model"
             raise InputError(f"data: {source.name} {cause}, so `images` and `processor` do not apply")
+        if self._sees:
+            log.info("%s is read as text, without images", source.name)
         return None
 
     def first(self, source: Source, length: int, samples: int | None) -> Sequences:

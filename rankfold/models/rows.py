@@ -7,10 +7,12 @@ from contextlib import suppress
 from typing import Any
 
 from rankfold.errors import InputError
+from rankfold.models.chat import Chat
 
 Row = Mapping[str, Any]
 
 GAP = "\n\n"
+IMAGE_COLUMNS = ("image", "images", "image_path")
 _OBVIOUS = ("messages", "text", "content")
 _NAME_ONE = "name one, as in `data: {path: ..., column: NAME}`"
 
@@ -24,6 +26,11 @@ def _filled(record: Row) -> dict[str, Any]:
     return {key: value for key, value in record.items() if value is not None}
 
 
+def cleaned(text: str) -> str:
+    # JSON can hold half of a surrogate pair, which no tokenizer takes.
+    return text.replace("\r\n", "\n").replace("\r", "\n").encode(errors="replace").decode()
+
+
 def parse_row(line: str, place: str) -> dict[str, Any]:
     try:
         row = json.loads(line)
@@ -34,7 +41,7 @@ def parse_row(line: str, place: str) -> dict[str, Any]:
 
 class Rows:
     def __init__(self, column: str | None, tokenizer: Any) -> None:
-        self._column, self._tokenizer = column, tokenizer
+        self._column, self._tokenizer, self._chat = column, tokenizer, Chat(tokenizer)
         self.has_chat = False
 
     def named(self, columns: Iterable[str]) -> list[str]:
@@ -71,8 +78,7 @@ class Rows:
             elif isinstance(cell, dict | bytes):
                 raise InputError(f"the column `{column}` holds neither text nor messages; {_NAME_ONE}")
             if cell not in (None, []) and (text := str(cell)).strip():
-                # JSON can hold half of a surrogate pair, which no tokenizer takes.
-                return text.replace("\r\n", "\n").replace("\r", "\n").encode(errors="replace").decode()
+                return cleaned(text)
         return ""
 
     def _conversation(self, messages: list[Any], tools: Any, column: str) -> str:
@@ -89,8 +95,6 @@ class Rows:
         self.has_chat = True
         conversation = [{"content": ""} | _filled(message) for message in messages]
         try:
-            return self._tokenizer.apply_chat_template(
-                conversation, tools=tools if tools and isinstance(tools, list) else None, tokenize=False
-            )
+            return self._chat.render(conversation, tools=tools if tools and isinstance(tools, list) else None)
         except Exception as error:  # A template is the model's own code, and may raise anything.
             raise InputError(f"the model's chat template refuses {str(messages)[:120]}: {error}") from None

@@ -1,6 +1,7 @@
 """Rows with images, through the model's own processor and chat template."""
 
 import heapq
+import logging
 import random
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -17,12 +18,15 @@ from transformers import AutoProcessor
 
 from rankfold.data import Source
 from rankfold.errors import InputError
+from rankfold.models.chat import Message
 from rankfold.models.corpus import Corpus, Record, reading
-from rankfold.models.image_rows import IMAGE_COLUMNS, ImageRow, Message, by_plain_names
+from rankfold.models.image_rows import ImageRow, image_cells
 from rankfold.models.sequences import Extent, Question, Scene, Sequences
 from rankfold.schema import suggest
 
-_FIRST_ROWS = 64
+log = logging.getLogger(__name__)
+
+_FIRST_ROWS = 1000
 # A data set's rows carry their images, so looking through all of them could fetch terabytes.
 _DATA_SET_ROWS = 10_000
 
@@ -32,8 +36,7 @@ def has_images(corpus: Corpus) -> bool:
     if corpus.source.column:
         return False
     with closing(corpus.records()) as records:
-        names = {name for record in islice(records, _FIRST_ROWS) for name in by_plain_names(record.row)}
-    return not names.isdisjoint(IMAGE_COLUMNS)
+        return any(image_cells(record.row) for record in islice(records, _FIRST_ROWS))
 
 
 class Scenes:
@@ -114,7 +117,11 @@ class Scenes:
             )
         scored = [number >= cut for number in range(len(records))]
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            return Sequences.join(pool.map(partial(self._scene, source, length), scored, records))
+            rows = Sequences.join(pool.map(partial(self._scene, source, length), scored, records))
+        extents = [scene.extent for scene in rows.scenes.values()]
+        seen, asked = sum(e.start > 0 for e in extents), sum(e.question is not None for e in extents)
+        log.info("%s: %d rows, %d with images, %d multiple-choice", source.name, len(rows), seen, asked)
+        return rows
 
     def first(self, corpus: Corpus, length: int, samples: int | None) -> Sequences:
         return self._sequences(corpus.source, list(islice(corpus.records(), samples)), length, samples or 1)

@@ -111,8 +111,6 @@ def _fault(config: str, code: tuple[tuple[str, bytes], ...]) -> str | None:
         torch.manual_seed(0)
         try:
             tensors, path, *expected = _whole(blueprint, tokens)
-        except InputError:
-            raise
         except Exception as error:
             log.warning("could not check that this architecture streams correctly: %s", error)
             return None

@@ -182,7 +182,12 @@ class StreamedModel:
             for name, value in inputs.items()
             if name != "attention_mask"
         }
-        hidden, calls = self.record(**placed, use_cache=False)
+        try:
+            hidden, calls = self.record(**placed, use_cache=False)
+        except ValueError as error:
+            raise InputError(
+                f"data: the vision tower refuses a row's images; check the `processor` settings: {error}"
+            ) from None
         if not all(map(Call.is_like, calls, self._calls_of(hidden))):
             raise InputError(
                 f"model: rankfold cannot give images to `{self.model.config.model_type}`, where they also "

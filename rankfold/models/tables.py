@@ -12,7 +12,7 @@ from typing import Any, TextIO
 
 from rankfold.data import Source, format_of
 from rankfold.errors import InputError
-from rankfold.models.rows import GAP, Rows, parse_row
+from rankfold.models.rows import GAP, IMAGE_COLUMNS, Rows, parse_row
 
 _BATCH_ROWS = 64
 _HEAD_CHARACTERS = 1 << 16
@@ -94,8 +94,13 @@ class _Lines(Table):
             yield from (parse_row(line, f"line {n}") for n, line in enumerate(file, 1) if line.strip())
 
 
+def _heads_images(cells: list[str]) -> bool:
+    names = {cell.casefold() for cell in cells}
+    return bool(names & set(IMAGE_COLUMNS) and names & {"question", "caption", "conversations"})
+
+
 def _header(head: str, rows: Rows) -> tuple[int, str, list[str]]:
-    """The header's row, separator and cells: the first row to name a text column, else the first of all."""
+    """The header's row, separator and cells: the first row to name a known column, else the first of all."""
     candidates = [
         (number, separator, [cell.strip() for cell in cells])
         for separator in _SEPARATORS
@@ -107,6 +112,7 @@ def _header(head: str, rows: Rows) -> tuple[int, str, list[str]]:
         candidates,
         key=lambda row: (
             not rows.named(row[2]),
+            not _heads_images(row[2]),
             not "".join(row[2]).strip(_SEPARATORS),
             row[0],
             -len(row[2]),

@@ -14,6 +14,7 @@ from transformers import AutoTokenizer
 
 from rankfold.data import Source, as_source
 from rankfold.errors import InputError
+from rankfold.models.chat import Chat
 from rankfold.models.corpus import CALIBRATION_SPLITS, EVALUATION_SPLITS, Corpus, take
 from rankfold.models.excerpts import SCAN_CHARACTERS, excerpts
 from rankfold.models.rows import GAP
@@ -40,7 +41,7 @@ class Text:
             self.tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
         except (OSError, ValueError) as error:
             raise InputError(f"model: cannot load the tokenizer in {folder}: {error}") from None
-        self._folder, bos = folder, self.tokenizer.bos_token_id
+        self._folder, self._chat, bos = folder, Chat(self.tokenizer), self.tokenizer.bos_token_id
         self.prefix = [bos] if bos is not None and self.tokenizer("a").input_ids[:1] == [bos] else []
 
     def end_tokens(self, config: dict[str, Any]) -> frozenset[int]:
@@ -62,7 +63,7 @@ class Text:
         if chat and tokenizer.chat_template:
             messages = [{"role": "user", "content": question}] if isinstance(question, str) else question
             try:
-                text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+                text = self._chat.render(messages, add_generation_prompt=True)
             except (TemplateError, TypeError, ValueError) as error:
                 raise InputError(f"the model's chat template refuses it: {error}") from None
             special = False  # the template writes them

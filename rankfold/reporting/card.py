@@ -4,12 +4,11 @@ import json
 from typing import Any
 
 from rankfold.report import Report
-from rankfold.reporting.figures import all_rows
+from rankfold.reporting.figures import all_rows, scored_on
 from rankfold.reporting.findings import findings, untouched_sentence
 from rankfold.reporting.public import Origin, public_job, with_public_names
 from rankfold.reporting.rendering import render
 
-_WITH_IMAGES = "AutoModelForImageTextToText"
 _LICENCE_FILES = ("licen", "copying", "notice", "use_policy")
 
 
@@ -27,10 +26,10 @@ def _front_matter(report: Report, origin: Origin, sees_images: bool) -> dict[str
     }
 
 
-def render_card(report: Report, origin: Origin, config: dict[str, Any], files: list[str]) -> bytes:
-    """`config` and `files` are the output's."""
-    report, auto_map = with_public_names(report), config.get("auto_map", {})
-    job, sees_images = public_job(report, origin), _WITH_IMAGES in auto_map
+def render_card(report: Report, origin: Origin, files: list[str], has_code: bool, sees_images: bool) -> bytes:
+    """`files` are the output's."""
+    report = with_public_names(report)
+    job = public_job(report, origin)
     return render(
         "card.md",
         report=report,
@@ -38,11 +37,12 @@ def render_card(report: Report, origin: Origin, config: dict[str, Any], files: l
         job=job,
         front_matter=_front_matter(report, origin, sees_images),
         rows=all_rows(report),
+        scored_on=scored_on,
         findings=findings(report),
         untouched=untouched_sentence(report.untouched, report.bytes.model_before),
         folder=json.dumps(job["output"], ensure_ascii=False),
-        model_class=_WITH_IMAGES if sees_images else "AutoModelForCausalLM",
+        model_class="AutoModelForImageTextToText" if sees_images else "AutoModelForCausalLM",
         reader="processor" if sees_images else "tokenizer",
-        has_code=bool(auto_map),
+        has_code=has_code,
         licence_files=[name for name in files if name.lower().startswith(_LICENCE_FILES)],
     )

@@ -4,7 +4,7 @@ import json
 from functools import cache, partial
 from pathlib import Path
 
-from rankfold.models.source import Source
+from rankfold.models.checkpoint import Checkpoint
 from rankfold.report import Report
 from rankfold.reporting.card import render_card
 from rankfold.reporting.page import render_page
@@ -22,8 +22,9 @@ def _layout() -> list[str]:
     return [file_digest(path) for path in sorted([*here.glob("*.py"), *here.glob("templates/*")])]
 
 
-def _card(output: Output, report: Report, origin: Origin) -> bytes:
-    return render_card(report, origin, json.loads(output.folder.read("config.json")), output.folder.names())
+def _card(output: Output, report: Report, origin: Origin, sees_images: bool) -> bytes:
+    has_code = "auto_map" in json.loads(output.folder.read("config.json"))
+    return render_card(report, origin, output.folder.names(), has_code, sees_images)
 
 
 def _page(output: Output, report: Report, budgets: list[Report], origin: Origin) -> bytes:
@@ -35,13 +36,13 @@ def _page(output: Output, report: Report, budgets: list[Report], origin: Origin)
     return page
 
 
-def write_documents(reports: list[Report], source: Source) -> None:
+def write_documents(reports: list[Report], source: Checkpoint) -> None:
     """`reports` are those of one job's finished budgets. Every page compares them all."""
     if not reports:
         return
-    origin, figures = Origin.of(source), [report.model_dump() for report in reports]
+    origin, figures = Origin.of(source.source), [report.model_dump() for report in reports]
     inputs = artifact_key("documents", reports=figures, origin=repr(origin), layout=_layout())
     for report in reports:
         output = Output(report.output)
-        output.write_document(CARD, inputs, partial(_card, output, report, origin))
+        output.write_document(CARD, inputs, partial(_card, output, report, origin, source.blueprint.sees))
         output.write_document(PAGE, inputs, partial(_page, output, report, reports, origin))

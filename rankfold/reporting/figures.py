@@ -44,3 +44,11 @@ def all_rows(report: Report) -> list[Row]:
         for corpus, quality in report.perplexity.items()
         for row in quality_rows(quality)
     ]
+
+
+def scored_on(quality: Quality) -> str:
+    counts = {
+        "rows with images": quality.image_rows,
+        f"windows of {quality.length} tokens": quality.windows - quality.image_rows,
+    }
+    return " and ".join(f"{count} {kind}" for kind, count in counts.items() if count)

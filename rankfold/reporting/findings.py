@@ -77,7 +77,7 @@ def _data_remedies(job: dict[str, Any]) -> Iterator[str]:
     calibration = job["calibration"]
     if calibration["samples"] * (calibration["length"] or _PAPERS_LENGTH) < _PAPERS_SAMPLES * _PAPERS_LENGTH:
         yield (
-            f"More calibration text: this job drew {calibration['samples']} windows, and the papers draw "
+            f"More calibration text: this job drew {calibration['samples']} samples, and the papers draw "
             f"{_PAPERS_SAMPLES} of {_PAPERS_LENGTH} tokens (`calibration.samples`, `calibration.length`)."
         )
     if job["evaluation"] and job["evaluation"]["data"]:

@@ -64,9 +64,8 @@ def _ship_data(job: Job, folder: Path) -> Job:
             copy = folder / f"data{file}"
             copy.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, copy)
-    return load_job(
-        job.model_dump() | relocated(job, lambda path: f"./data{path}" if path in shipped else path)
-    )
+    moved = relocated(job, lambda path: f"./data{path}" if path in shipped else path, images=False)
+    return load_job(job.model_dump() | moved)
 
 
 def submit(job: Job, address: str) -> str:

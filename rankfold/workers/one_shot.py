@@ -10,17 +10,19 @@ from rankfold.workers.worker import Worker
 
 
 def decompose(worker: Worker, task: LayerTask, weights: Weights) -> int:
-    tensors = {}
+    tensors, first_order = {}, task.recipe.allocation == "first-order"
     for group in task.groups:
         statistics = task.statistics(worker, group)
         for member in group.members:
             near = statistics.near(member)
-            sigma, V = whitening.spectrum(near, statistics.far(member, task.matrix(worker, member, weights)))
-            tensors[f"{member.name}.sigma"] = sigma
-            if task.recipe.allocation == "first-order":
-                tensors[f"{member.name}.scores"] = whitening.component_scores(
-                    near, V, statistics.cross(member)
-                )
+            far = statistics.far(member, task.matrix(worker, member, weights))
+            if task.recipe.sequential and not first_order:
+                tensors[f"{member.name}.sigma"] = whitening.singular_values(near, far)
+                continue
+            tensors[f"{member.name}.sigma"], V = whitening.spectrum(near, far)
+            if first_order:
+                scores = whitening.component_scores(near, V, statistics.cross(member))
+                tensors[f"{member.name}.scores"] = scores
             if not task.recipe.sequential:
                 tensors[f"{member.name}.V"] = V.float()
     worker.publish(task.spectrum_key, Artifact(tensors))

@@ -7,6 +7,7 @@ from torch import Tensor
 from rankfold.methods import whitening
 from rankfold.methods.factors import product_norm
 from rankfold.methods.int4 import round_factors, round_int4
+from rankfold.methods.products import symmetric_product
 from rankfold.methods.whitening import Metric
 from rankfold.models.checkpoint import Tensors
 from rankfold.models.structure import Group, Projection
@@ -34,16 +35,15 @@ def _truncate(targets: Targets, member: Projection, target: Tensor, rank: int) -
     def under(metric: Metric) -> tuple[Truncation, Tensor]:
         if wide:
             whitened = metric.whiten(target)
-            near, far = output_metric, whitened @ whitened.T
+            near, far = output_metric, symmetric_product(whitened.T, whitened.T)
             del whitened
         else:
             near, far, T = metric, targets.statistics.far(member, targets.source(member)), targets.input_map
-            far = far if T is None else T.T @ far @ T
+            far = far if T is None else symmetric_product(T, far @ T)
         sigma, V = whitening.spectrum(near, far)
         left, right = whitening.truncate(target, wide, near, sigma, V, rank)
-        return Truncation(left, right, float(sigma[rank - 1]), metric, output_metric), product_norm(
-            left, right
-        )
+        truncation = Truncation(left, right, float(sigma[rank - 1]), metric, output_metric)
+        return truncation, product_norm(left, right)
 
     whiten = recipe.input_metric and (recipe.qkv_whitening or targets.group.heads is None)
     truncation, _, retries = targets.guarded(under, target, whiten)

@@ -16,7 +16,7 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor, nn
 
-from rankfold.methods.products import unpack_gram
+from rankfold.methods.products import symmetric_product, unpack_gram
 from rankfold.methods.whitening import Damping, Metric, far_moment
 from rankfold.models.checkpoint import Tensors, Weights
 from rankfold.models.structure import Group, Projection
@@ -174,7 +174,7 @@ class Statistics:
         wide = is_wide(member, self.recipe)
         A = W.T if wide else W
         if not (self.recipe.input_metric if wide else self.recipe.output_metric != "none"):
-            return A.T @ A
+            return symmetric_product(A, A)
         if wide:
             count = self._input_count
             ridge = input_damping(self.recipe).ridge(self.read("R_diagonal").double() / count)

@@ -2,7 +2,8 @@
 
 The model's code still calls them one by one. The first call computes the product for all, and the others
 find theirs waiting. Products are kept only during one call of the enclosing block, and only while autograd
-is off, so none outlives the weights or the input it came from.
+is off, so none outlives the weights or the input it came from. They are kept in one pair with that input, so
+threads that share a model may displace each other's products but never receive them.
 """
 
 from collections import defaultdict
@@ -50,9 +51,7 @@ class SharedInput:
         self.matrices = matrices
         self.stack: Stack | None = None
         self._prepared = False
-        self._open = False
-        self._input: Tensor | None = None
-        self._products: dict[int, Tensor] = {}
+        self._held: tuple[Tensor | None, dict[int, Tensor]] | None = None  # None outside the block
         block.register_forward_pre_hook(self._enter)
         block.register_forward_hook(self._leave, always_call=True)
         block.register_load_state_dict_post_hook(self._loaded)
@@ -93,23 +92,24 @@ class SharedInput:
     def _enter(self, *_: Any) -> None:
         self._leave()  # an interrupt skips the hook
         if not torch.is_grad_enabled():
-            self._open = True
-            if self.stack is not None and not self.stack.intact():
+            self._held, stack = (None, {}), self.stack
+            if stack is not None and not stack.intact():
                 self.stack = None
 
     def _leave(self, *_: Any) -> None:
-        if self._open:
-            self._open, self._input, self._products = False, None, {}
+        if self._held is not None:
+            self._held = None
 
     def product(self, place: int, x: Tensor) -> Tensor:
-        if not self._open or torch.is_grad_enabled():
+        held, stack = self._held, self.stack
+        if held is None or torch.is_grad_enabled():
             return self.matrices[place](x)
-        if self._input is not x:
-            self._input, self._products = x, {}
-        if place not in self._products:
-            if self.stack is not None and place in self.stack.places:
-                products = self.stack.matrix(x).split(self.stack.rows, -1)
-                self._products.update(zip(self.stack.places, products, strict=True))
+        if held[0] is not x:
+            held = self._held = x, {}
+        products = held[1]
+        if place not in products:
+            if stack is not None and place in stack.places:
+                products.update(zip(stack.places, stack.matrix(x).split(stack.rows, -1), strict=True))
             else:
-                self._products[place] = self.matrices[place](x)
-        return self._products[place]
+                products[place] = self.matrices[place](x)
+        return products[place]

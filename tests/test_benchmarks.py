@@ -1,0 +1,53 @@
+import json
+
+import pytest
+
+from benchmarks import inference, projection, scoring
+from benchmarks.__main__ import SUITES, main, parse
+from benchmarks.synthetic import SHAPES
+
+
+@pytest.mark.parametrize("suite", SUITES)
+def test_every_suite_explains_itself(suite, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        parse([suite, "--help"])
+    assert "--json" in capsys.readouterr().out
+
+
+def test_a_suite_prints_a_table_writes_json_and_resumes(tmp_path, capsys):
+    command = f"scale --shape small --layers 2 --jobs svd-llm --samples 2 --length 16 --work {tmp_path}"
+    cases = []
+    for _ in range(2):
+        assert main(command.split()) == 0
+        assert "| svd-llm | 2 |" in capsys.readouterr().out
+        cases += json.loads((tmp_path / "scale.json").read_text())["cases"].values()
+    first, again = cases
+    assert first == again
+    assert 0 < sum(first["stages"].values()) < first["process_seconds"]
+    assert 0 < first["statistics"] < first["store"] < first["host_peak"]
+
+
+def test_both_sides_of_scoring_do_the_same_work(llama):
+    scores = scoring.measure(str(llama), 3, 16, 1, "cpu")["perplexity"]
+    assert scores["streamed"] == pytest.approx(scores["resident"], rel=1e-4)
+
+
+def test_more_gpus_divide_the_passes_and_lengthen_the_reductions():
+    sizes = projection.LayerBytes(1e9, 1e9, 5e8, 2e9, 6e8)
+    rates = {name: 1e9 * rate for name, (rate, _) in projection.RATES.items()}
+    one, eight, many = (projection.layer_seconds(SHAPES["qwen3-32b"], sizes, n, rates) for n in (1, 8, 64))
+    assert one["passes over the tokens"] == pytest.approx(64 * many["passes over the tokens"])
+    assert 0 == one["reducing moments"] < eight["reducing moments"] < many["reducing moments"]
+
+
+def test_inference_runs_on_tiny_widths():
+    shape = ["--device", "cpu", "--width", "128", "--prompt", "4", "--new", "2", "--batches", "2"]
+    settings = inference.settings_of(parse(["inference", *shape, "--engines", "stock", "--repeats", "1"])[2])
+    models = [("dense", "ordinary"), ("pivot", "ordinary"), ("pivot", "v"), ("pivot", "kv")]
+    rows = [row for model in models for row in inference.measure_model(settings, *model)["rows"]]
+    dense, ordinary, v, kv = rows
+    assert dense["cache_bytes"] == ordinary["cache_bytes"] > v["cache_bytes"] > kv["cache_bytes"]
+    assert kv["weight_bytes"] < kv["peak_bytes"] < dense["peak_bytes"]
+    cells = [line["Cache, MB"] for line in inference.table([inference.Row(**row) for row in rows])]
+    assert "×" not in cells[0]
+    assert cells[1].endswith("(1.00×)")
