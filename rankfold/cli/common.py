@@ -1,5 +1,6 @@
 """What the commands share: options, error reporting and output."""
 
+import gc
 import json
 import logging
 import os
@@ -7,6 +8,8 @@ import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
+from importlib import import_module
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -53,6 +56,18 @@ def reported(on_stop: str = "") -> Iterator[None]:
         raise typer.Exit(1) from None
     finally:
         signal.signal(signal.SIGTERM, handler)
+
+
+@cache
+def import_libraries() -> None:
+    """torch and transformers make many objects that never die. Keeping the collector off them saves a
+    quarter of a command's start and exit."""
+    gc.disable()
+    try:
+        import_module("rankfold.models.checkpoint")
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def show(as_json: bool, value: Any, *text: Any) -> None:

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from rankfold.cli.common import Model, Trust, reported
+from rankfold.cli.common import Model, Trust, import_libraries, reported
 from rankfold.errors import InputError
 from rankfold.units import show_bytes
 
@@ -28,6 +28,7 @@ def export(
         if dense and compressed_tensors:
             raise InputError("give --dense or --compressed-tensors, not both")
 
+        import_libraries()
         from rankfold.coordinator.convert import convert
         from rankfold.models.stock import CompressedTensorsLayout, DenseLayout
 

@@ -7,7 +7,18 @@ from typing import Annotated, Any
 
 import typer
 
-from rankfold.cli.common import Address, AsJson, Device, Memory, Model, Trust, Workers, reported, show
+from rankfold.cli.common import (
+    Address,
+    AsJson,
+    Device,
+    Memory,
+    Model,
+    Trust,
+    Workers,
+    import_libraries,
+    reported,
+    show,
+)
 from rankfold.errors import InputError
 
 _TEXT_MEASURES = {
@@ -98,6 +109,7 @@ def evaluate(
             if not names:
                 raise InputError("nothing to measure; give --data FILE, --tasks NAME, or both")
 
+        import_libraries()
         from rich.console import Group
 
         from rankfold.inference.scores import Exam, score_checkpoint, score_job
@@ -149,6 +161,7 @@ def generate(
         if not temperature and (top_k or top_p < 1):
             raise InputError("--top-k and --top-p apply to sampling; give a --temperature above 0")
 
+        import_libraries()
         from rankfold.inference.completion import complete, read_prompts
         from rankfold.inference.subject import Subject, start_engine
         from rankfold.workers.generation import Sampling

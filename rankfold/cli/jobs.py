@@ -2,7 +2,7 @@
 
 import typer
 
-from rankfold.cli.common import AsJson, JobFile, Overrides, reported, show
+from rankfold.cli.common import AsJson, JobFile, Overrides, import_libraries, reported, show
 
 
 def run(job_file: JobFile, overrides: Overrides = None, as_json: AsJson = False) -> None:
@@ -12,6 +12,7 @@ def run(job_file: JobFile, overrides: Overrides = None, as_json: AsJson = False)
 
         job = load_job(job_file, overrides or ())
 
+        import_libraries()
         from rankfold.coordinator import pipeline
         from rankfold.summary import summarise
 
@@ -26,6 +27,7 @@ def plan(job_file: JobFile, overrides: Overrides = None, as_json: AsJson = False
 
         job = load_job(job_file, overrides or ())
 
+        import_libraries()
         from rankfold.coordinator.preflight import forecast
         from rankfold.summary import summarise_plan
 
