@@ -44,6 +44,17 @@ def _reduce(size, gpus, rates):
     return within + among * (nodes > 1) + leave + size / rates["copy"]
 
 
+def _reduce_in_slices(size, gpus, rates):
+    """As in `Pool.reduce_in_slices`: a worker reads a slice of every part, and a solver all the sums."""
+    if gpus == 1:
+        return 0.0
+    nodes, slices = -(-gpus // GPUS_PER_NODE), min(gpus, GPUS_PER_NODE)
+    read, leave = size / rates["copy"], size / rates["copy"] + size / rates["put"]
+    fetch = size / rates["network"] * (nodes - 1) / nodes
+    among = fetch + read * nodes / slices + leave / slices + fetch
+    return leave + read + leave / slices + among * (nodes > 1) + read
+
+
 def layer_seconds(shape, sizes, gpus, rates):
     """By cause. They add up, except that weights are read while the layer before is computed."""
     spread, other_nodes = gpus > 1, -(-gpus // GPUS_PER_NODE) - 1
@@ -55,7 +66,11 @@ def layer_seconds(shape, sizes, gpus, rates):
             FIT_FORWARDS * FORWARD + SUM_PER_VALUE * sizes.moments / 4,
         )
     ]
-    reductions = [0, _reduce(sizes.largest_statistics, gpus, rates), _reduce(sizes.moments, gpus, rates)]
+    reductions = [
+        0,
+        _reduce(sizes.largest_statistics, gpus, rates),
+        _reduce_in_slices(sizes.moments, gpus, rates),
+    ]
     decompose = LARGE_MATRICES * EIGH_5120 / min(gpus, shape.depth)
     solve = (TURNS if spread else LARGE_MATRICES) * EIGH_5120 + CHOLESKY_11008 * (shape.mlp / 11008) ** 3
 

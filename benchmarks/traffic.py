@@ -28,6 +28,7 @@ WEIGHTS, STATISTICS, MOMENTS, FITTED, OUTER = KINDS = (
     "tokens, embedding and head (once a pass)",
 )
 _MADE_BY = {"worker.take": STATISTICS, "moments.measure": MOMENTS, "solve.solve": FITTED}
+_ADD_UP, _ADD_SLICE = "worker.add_up", "worker.add_up_slice"
 _ONCE_A_PASS = ("worker.begin", "worker.load_outer", "sweep.start_gradients")
 _PROBE_BYTES = 128 << 20
 
@@ -76,8 +77,8 @@ def _kinds(steps):
     for step in steps:
         if step["step"] in _MADE_BY:
             kinds[step["number"]] = _MADE_BY[step["step"]]
-        elif step["step"] == "worker.add_up":
-            kinds[step["number"]] = kinds[step["received"][0][0]]
+        elif step["step"] in (_ADD_UP, _ADD_SLICE):
+            kinds[step["number"]] = kinds[step["received"][-1][0]]
     return kinds
 
 
@@ -96,8 +97,9 @@ def layer_bytes(steps, factor):
     """One copy of each thing that a layer's steps exchange, with `factor` times the bytes."""
     kinds, sizes = _kinds(steps), defaultdict(dict)
     for step in steps:
-        for value, origin, size in step["received"][: 1 if step["step"] == "worker.add_up" else None]:
-            if step["step"] in ("worker.add_up", "streams.install"):
+        adds = step["step"] in (_ADD_UP, _ADD_SLICE)
+        for value, origin, size in step["received"][-1 if adds else 0 :]:
+            if adds or step["step"] == "streams.install":
                 sizes[kinds[value]][value] = factor * size
             elif origin == COORDINATOR and step["step"] == "sweep.forward":
                 sizes[WEIGHTS][value] = factor * size
@@ -111,18 +113,18 @@ def layer_bytes(steps, factor):
 
 
 def step_seconds(steps):
-    """Of the sequential pass. A group's matrices are solved side by side, so the slowest counts."""
-    kinds, solves, adding = _kinds(steps), defaultdict(list), 0.0
+    """Of the sequential pass. A group's slices and matrices go side by side, so the slowest counts."""
+    solves, adding = defaultdict(list), defaultdict(list)
     for step in steps:
         if step["step"] == "solve.solve":
             solves[step["received"][-1][0]].append(step["seconds"])
-        elif step["step"] == "worker.add_up" and kinds[step["number"]] == MOMENTS:
-            adding += step["seconds"]
+        elif step["step"] == _ADD_SLICE:
+            adding[step["received"][-1][0]].append(step["seconds"])
     return {
         "All steps": sum(step["seconds"] for step in steps),
         "All solves": sum(map(sum, solves.values())),
         "Serial: solves": sum(map(max, solves.values())),
-        "Serial: adding moments": adding,
+        "Serial: adding moments": sum(map(max, adding.values())),
     }
 
 

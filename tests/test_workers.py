@@ -8,6 +8,7 @@ import torch
 from tiny import logits_of
 
 import rankfold
+from rankfold.cluster.in_process import InProcessPool
 from rankfold.cluster.ray_pool import RayPool
 from rankfold.cluster.ray_session import ray_session
 from rankfold.coordinator import engine
@@ -73,6 +74,21 @@ def test_statistics_do_not_depend_on_the_workers(job, corpus, run_on, tmp_path, 
     for key, sums in one.items():
         for name, expected in sums.items():
             assert (many[key][name] - expected).norm() <= 1e-5 * expected.norm(), name
+
+
+@pytest.mark.parametrize("nodes", ["a", "aaa", "aba", "abc", "aabbbbcc"])
+def test_slices_join_to_the_bits_of_a_plain_reduction(nodes):
+    pool, seeded = (
+        InProcessPool(partial(Worker, store=None, scratch=None), "cpu"),
+        torch.Generator().manual_seed(0),
+    )
+    pool.nodes, shapes = list(nodes), {"count": [1], "triangle": [23], "cross": [5, 3]}
+    parts = [{name: torch.randn(shape, generator=seeded) for name, shape in shapes.items()} for _ in nodes]
+    parts[1:2] = [{}] * (len(nodes) > 1)  # of a worker without sequences
+    slices = pool.reduce_in_slices(Worker.add_up, Worker.add_up_slice, parts)
+    assert len(slices) == max(map(nodes.count, nodes))
+    whole = pool.reduce(Worker.add_up, parts, 0)
+    torch.testing.assert_close(pool.call(0, Worker.joined, slices), whole, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(

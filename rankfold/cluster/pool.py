@@ -59,17 +59,35 @@ class Pool(ABC):
         unchecked, self._unchecked = self._unchecked, []
         self.fetch(unchecked)
 
+    def _ranks_by_node(self) -> list[list[int]]:
+        return [
+            [rank for rank, own in enumerate(self.nodes) if own == node] for node in dict.fromkeys(self.nodes)
+        ]
+
     def reduce(self, combine: Step, parts: Sequence[Handle], owner: int) -> Handle:
         """Combines one part from each worker at `owner`, within each node first, always in the same order."""
-        by_node: dict[str, list[int]] = {}
-        for rank, node in enumerate(self.nodes):
-            by_node.setdefault(node, []).append(rank)
-        if len(by_node) > 1:
+        if len(nodes := self._ranks_by_node()) > 1:
             parts = [
                 self.call(ranks[owner % len(ranks)], combine, *(parts[rank] for rank in ranks))
-                for ranks in by_node.values()
+                for ranks in nodes
             ]
         return self.call(owner % self.size, combine, *parts)
+
+    def reduce_in_slices(self, combine: Step, combine_slice: Step, parts: Sequence[Handle]) -> list[Handle]:
+        """As `reduce`, for when all wait for the result: each of a node's workers combines one slice, so none
+        reads more than one part's bytes. `combine_slice` first takes its slice's number, and their count."""
+        nodes, slices = self._ranks_by_node(), []
+        count = max(map(len, nodes))
+        for number in range(count):
+            adders = [ranks[number % len(ranks)] for ranks in nodes]
+            sums = [
+                self.call(adder, combine_slice, number, count, *(parts[rank] for rank in ranks))
+                for adder, ranks in zip(adders, nodes, strict=True)
+            ]
+            slices.append(
+                self.call(adders[number % len(nodes)], combine, *sums) if len(nodes) > 1 else sums[0]
+            )
+        return slices
 
     def map(self, step: Step, tasks: Iterable[tuple[Any, ...]]) -> Iterator[Any]:
         """Gives each task to whichever worker is free, and yields the results as they come."""

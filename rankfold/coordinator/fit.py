@@ -65,14 +65,14 @@ def _is_tucker(context: Context, task: LayerTask, group: Group) -> bool:
 
 def _fit_group(context: Context, pool: Pool, task: LayerTask, group: Group, owner: int) -> list[Solved]:
     """Reduce, solve, hand out. Returns the matrices that were factored, each with the worker that did it."""
-    total = pool.reduce(Worker.add_up, pool.call_all(moments.measure, group), owner)
+    total = pool.reduce_in_slices(Worker.add_up, Worker.add_up_slice, pool.call_all(moments.measure, group))
     if _is_tucker(context, task, group):
-        pool.send_all(streams.install, pool.call(owner % pool.size, solve_tucker, group, total))
+        pool.send_all(streams.install, pool.call(owner % pool.size, solve_tucker, group, *total))
         return []
     solvers = {member: (owner + position) % pool.size for position, member in enumerate(group.members)}
     fits = [
         pool.call(
-            rank, solve, group, [m for m in solvers if solvers[m] == rank], context.plan.job.refine, total
+            rank, solve, group, [m for m in solvers if solvers[m] == rank], context.plan.job.refine, *total
         )
         for rank in dict.fromkeys(solvers.values())
     ]

@@ -72,8 +72,8 @@ def _fit(targets: Targets, member: Projection, refine: bool) -> Fitted:
     return fitted.noting(member.name, damping=truncation.input_metric.damping, guard_retries=retries)
 
 
-def solve(worker: Worker, group: Group, members: list[Projection], refine: bool, sums: Tensors) -> Fitted:
-    targets, fitted = Targets(worker, group, sums), Fitted()
+def solve(worker: Worker, group: Group, members: list[Projection], refine: bool, *slices: Tensors) -> Fitted:
+    targets, fitted = Targets(worker, group, worker.joined(slices)), Fitted()
     for member in members:
         fitted |= _fit(targets, member, refine)
     return fitted

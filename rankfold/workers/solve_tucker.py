@@ -33,9 +33,9 @@ def tucker_shapes(group: Group, recipe: Recipe, size: int, value_bytes: int) -> 
     return budget.candidates(torch.Size([int(_copies(group, recipe).sum()), group.heads.width, group.n]))
 
 
-def solve_tucker(worker: Worker, group: Group, sums: Tensors) -> Fitted:
+def solve_tucker(worker: Worker, group: Group, *slices: Tensors) -> Fitted:
     assert group.heads is not None
-    targets = Targets(worker, group, sums)
+    targets = Targets(worker, group, worker.joined(slices))
     task, recipe = targets.task, targets.recipe
     target = torch.cat([targets.target(member) for member in group.members]).view(
         -1, group.heads.width, group.n

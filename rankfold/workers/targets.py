@@ -28,7 +28,7 @@ class Targets:
         self.worker, self.group, self.layer = worker, group, opened(worker)
         self.task, self.recipe = self.layer.task, self.layer.task.recipe
         self.what = f"{group.name} in layer {self.task.index}"
-        self.sums = {name: total.to(worker.device) for name, total in sums.items()}
+        self.sums = sums
         worker.require_finite([is_finite(total) for total in self.sums.values()], f"a moment of {self.what}")
         self.count = float(sums["weight"]) or 1.0
         self.statistics = self.task.statistics(worker, group)

@@ -1,6 +1,6 @@
 """The state of one worker. None of it is durable: a replacement rebuilds it from the tokens."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import groupby
@@ -172,3 +172,13 @@ class Worker:
                 tensor = tensor.to(self.device)
                 total[name] = total[name] + tensor if name in total else tensor
         return total
+
+    def add_up_slice(self, number: int, count: int, *parts: Tensors) -> Tensors:
+        return self.add_up(
+            *({name: t.tensor_split(count)[number] for name, t in part.items()} for part in parts)
+        )
+
+    def joined(self, slices: Sequence[Tensors]) -> Tensors:
+        """The whole of what `add_up_slice` gave. A lone slice is not copied."""
+        pieces = ((name, [piece[name].to(self.device) for piece in slices]) for name in slices[0])
+        return {name: torch.cat(own) if len(own) > 1 else own[0] for name, own in pieces}
