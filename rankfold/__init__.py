@@ -4,8 +4,8 @@ from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from rankfold.coordinator.forecasting import forecast as plan
     from rankfold.coordinator.pipeline import run
-    from rankfold.coordinator.preflight import forecast as plan
     from rankfold.errors import InputError, RankfoldError
     from rankfold.job import Job
     from rankfold.models.loading import load
@@ -17,7 +17,7 @@ _HOMES = {
     "Job": "job:Job",
     "RankfoldError": "errors:RankfoldError",
     "load": "models.loading:load",
-    "plan": "coordinator.preflight:forecast",
+    "plan": "coordinator.forecasting:forecast",
     "run": "coordinator.pipeline:run",
 }
 

@@ -15,6 +15,7 @@ from typer.testing import CliRunner
 import rankfold
 from rankfold.cli import app
 from rankfold.coordinator import pipeline
+from rankfold.models.checkpoint import Checkpoint
 from rankfold.models.source import Source
 from rankfold.reporting import documents
 from rankfold.reporting.findings import guards
@@ -163,5 +164,5 @@ def test_the_page_gives_way_to_size(quick, tmp_path):
     assert folder_bytes() <= 450_000 and "What was kept" in page.read_text()
 
     report.job["size"] = folder_bytes() - 1
-    documents.write_documents([report], Source(fields["model"]))
+    documents.write_documents([report], Checkpoint(fields["model"]))
     assert folder_bytes() <= report.job["size"] and "would not fit" in page.read_text()

@@ -28,7 +28,7 @@ def plan(job_file: JobFile, overrides: Overrides = None, as_json: AsJson = False
         job = load_job(job_file, overrides or ())
 
         import_libraries()
-        from rankfold.coordinator.preflight import forecast
+        from rankfold.coordinator.forecasting import forecast
         from rankfold.summary import summarise_plan
 
         result = forecast(job)

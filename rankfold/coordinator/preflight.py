@@ -1,8 +1,7 @@
-"""Forecasts a job, and refuses one that could not finish or would overwrite something."""
+"""Refuses a job that could not finish or would overwrite something."""
 
 import shutil
 import tempfile
-from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,10 +14,7 @@ from rankfold.coordinator.plan import Budget, Plan
 from rankfold.coordinator.resources import LIBRARIES, Seat, compute_dtype, footprint, host_allowance
 from rankfold.data import local_files
 from rankfold.errors import InputError
-from rankfold.forecast import Forecast, PlannedOutput
 from rankfold.job import Job
-from rankfold.jobfile import JobLike, load_job
-from rankfold.methods.sizes import Encoding
 from rankfold.storage.folder import is_remote, open_folder
 from rankfold.storage.home import StoreHome
 from rankfold.storage.output import Output
@@ -112,39 +108,6 @@ def disk_problems(plan: Plan, budgets: list[Budget]) -> list[str]:
     return problems
 
 
-def _rank_share(plan: Plan, encoding: Encoding, keep: float) -> float | None:
-    """With the same share of bytes for every matrix; the mean is weighted by size."""
-    kept = 0.0
-    for (m, n), count in Counter((member.m, member.n) for member in plan.matrices.values()).items():
-        room = keep * m * n * encoding.value_bytes
-        rank = int((encoding.factored(m, n, torch.arange(1, min(m, n))) <= room).sum())
-        if not rank and encoding.dense(m, n) > room:
-            return None
-        kept += count * m * n * (1 if encoding.dense(m, n) <= room else rank / min(m, n))
-    return round(kept * encoding.value_bytes / plan.target_bytes, 3)
-
-
-def _planned(plan: Plan, budget: Budget) -> PlannedOutput:
-    targets, plain = cost.stored_targets(plan, budget), Encoding(plan.dtype.itemsize)
-    pivot = plan.job.model_copy(update={"precision": "source"}).recipe.form == "pivot"
-    tensors = plan.model_bytes - plan.target_bytes + targets
-    sparse = plan.recipe.qkv == "tucker" and plan.recipe.core != "dense"
-    return PlannedOutput(
-        output=budget.output,
-        keep=budget.keep,
-        targets=targets,
-        tensors=tensors,
-        resident=None if sparse else tensors,
-        folder=plan.other_bytes + targets,
-        rank_by_precision={
-            "source": _rank_share(plan, replace(plain, pivot=pivot), budget.keep),
-            "remap": _rank_share(plan, plain, plan.remap_bytes(budget) / plan.target_bytes),
-            "int8": _rank_share(plan, replace(plain, rounding="int8"), budget.keep),
-            "int4": _rank_share(plan, replace(plain, rounding="int4"), budget.keep),
-        },
-    )
-
-
 def expected_seat(plan: Plan) -> tuple[Seat, int, bool]:
     """The busiest worker's place, the number of workers, and whether that place is on this machine."""
     cluster, gpus = plan.job.cluster, torch.cuda.device_count()
@@ -188,48 +151,4 @@ def check_again(plan: Plan, engine: Engine, budget: Budget) -> None:
             for seat in engine.seats(plan.job.calibration.samples + plan.guard_windows)
             for problem in seat_problems(plan, seat)
         ]
-    )
-
-
-def forecast(job: JobLike) -> Forecast:
-    """Sizes, memory, disk and time of a job, without reading or fetching the weights."""
-    plan = Plan(load_job(job), fetch=False)
-    seat, workers, here = expected_seat(plan)
-    device = "cuda" if seat.host.device_memory else "cpu"
-    needs, problems = (
-        footprint(plan.workload(compute_dtype(device, plan.dtype, True)), seat),
-        seat_problems(plan, seat),
-    )
-    if here:
-        check_places(plan)
-        try:
-            local_files(plan.job)
-        except InputError as error:  # the job may be meant for another machine
-            problems.append(str(error))
-        problems += disk_problems(plan, plan.budgets)
-    speed = cost.H100 if device == "cuda" else cost.cpu_speed()
-    if device == "cpu" and here:  # the workers share this machine's cores
-        speed = replace(speed, flops=speed.flops / workers, eigh_seconds=speed.eigh_seconds * workers)
-    return Forecast(
-        model=plan.job.model,
-        layers=plan.checkpoint.depth,
-        matrices=len(plan.matrices),
-        model_bytes=plan.model_bytes,
-        target_bytes=plan.target_bytes,
-        untouched=plan.untouched(),
-        outputs=[_planned(plan, budget) for budget in plan.budgets],
-        device=device,
-        workers=workers,
-        assumed=None
-        if here
-        else f"128 GiB of host memory{' and an 80 GiB H100' * (device == 'cuda')} for each worker",
-        device_memory=needs.device,
-        least_device_memory=needs.least_device,
-        host_memory=needs.host,
-        least_host_memory=needs.least_host,
-        scratch=needs.scratch,
-        store=cost.store_bytes(plan),
-        network=cost.network_bytes(plan, workers),
-        seconds=cost.stage_seconds(plan, workers, speed),
-        problems=problems,
     )

@@ -31,7 +31,7 @@ def quality_rows(quality: Quality) -> Iterator[Row]:
     dense, compressed = quality.dense, quality.compressed
     yield Row("perplexity", f"{dense:.2f}", f"{compressed:.2f}", f"{compressed / dense:.2f}×")
     if quality.kl is not None:
-        yield Row("KL", "", f"{quality.kl:.3f}")
+        yield Row("KL", "", f"{quality.kl:#.3g}")
     if quality.top1_agreement is not None:
         yield Row("top-1 agreement", "", f"{quality.top1_agreement:.1%}")
     if (before := quality.dense_accuracy) is not None and (after := quality.accuracy) is not None:
