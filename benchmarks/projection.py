@@ -2,15 +2,15 @@
 
 from dataclasses import asdict, dataclass
 
+from rankfold.coordinator.cost import H100, solve_flops, spectrum_flops
+
 GPUS, GPUS_PER_NODE = (1, 8, 64), 8
 # Plain PyTorch kernels on one H100, in seconds. The first three are for 16k tokens.
 FORWARD, FORWARD_AND_BACKWARD, SUM_PER_VALUE = 0.0312, 0.0705, 0.0007 / 4096**2
-EIGH_5120, CHOLESKY_11008 = 0.215, 0.017
+EIGH_5120 = 0.215
 MICRO_BATCHES = 256 * 2048 // 16_384
 # Forward passes that the teacher and the student make between them in the sequential pass.
 FIT_FORWARDS = 2.5
-# Q, O, gate, up and down are 5120 on their narrow side. They are solved in four turns, gate beside up.
-LARGE_MATRICES, TURNS = 5, 4
 RATES = {
     "copy": (8.3, "between host and GPU, from pageable memory"),
     "put": (3.0, "into Ray's object store"),
@@ -55,6 +55,10 @@ def _reduce_in_slices(size, gpus, rates):
     return leave + read + leave / slices + among * (nodes > 1) + read
 
 
+def _solving(matrices, flops):
+    return sum(EIGH_5120 + flops(m, n) / H100.float64_flops for m, n in matrices)
+
+
 def layer_seconds(shape, sizes, gpus, rates):
     """By cause. They add up, except that weights are read while the layer before is computed."""
     spread, other_nodes = gpus > 1, -(-gpus // GPUS_PER_NODE) - 1
@@ -71,8 +75,12 @@ def layer_seconds(shape, sizes, gpus, rates):
         _reduce(sizes.largest_statistics, gpus, rates),
         _reduce_in_slices(sizes.moments, gpus, rates),
     ]
-    decompose = LARGE_MATRICES * EIGH_5120 / min(gpus, shape.depth)
-    solve = (TURNS if spread else LARGE_MATRICES) * EIGH_5120 + CHOLESKY_11008 * (shape.mlp / 11008) ** 3
+    # K and V are small, and solved beside Q. Gate and up are solved side by side where there are two GPUs.
+    width, queries = shape.width, shape.heads * shape.head_width
+    turns = [(queries, width), (width, queries), (shape.mlp, width), (width, shape.mlp)]
+    matrices = [*turns, turns[2]]
+    decompose = _solving(matrices, spectrum_flops) / min(gpus, shape.depth)
+    solve = _solving(turns if spread else matrices, solve_flops)
 
     def handing_out(size, nodes=other_nodes):
         return spread * size / rates["put"] + nodes * size / rates["network"]

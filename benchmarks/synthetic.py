@@ -72,7 +72,7 @@ def _write_model(folder, shape, layers):
     config.save_pretrained(folder)
     tokenizer = Tokenizer(models.WordLevel({f"w{i}": i for i in range(shape.vocabulary)}, "w0"))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=None).save_pretrained(folder)
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="w0").save_pretrained(folder)
 
     tensors = model.state_dict()
     places = {name: f"{'-'.join(name.split('.')[:3])}.safetensors" for name in tensors}

@@ -87,6 +87,8 @@ def moved_bytes(steps):
     kinds, arrivals = _kinds(steps), {}
     for step in steps:
         for value, origin, size in step["received"]:
+            # Of a part in its own node's memory, a worker reads only its slice.
+            size /= len(step["received"]) - 2 if step["step"] == _ADD_SLICE else 1
             if origin != step["rank"]:
                 sent = OUTER if step["step"] in _ONCE_A_PASS else WEIGHTS
                 arrivals[value, step["rank"]] = (sent if origin == COORDINATOR else kinds[value], size)

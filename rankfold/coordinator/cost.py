@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass
+from itertools import starmap
 
 import torch
 
@@ -20,11 +21,16 @@ _DISK_RATE, _TRANSFER_RATE = 1e9, 1e9  # bytes a second, the latter for each wor
 @dataclass(frozen=True)
 class Speed:
     flops: float  # of whole layers, so with everything between the matmuls
+    float64_flops: float
     eigh_seconds: float  # at width 4096
     eigh_power: float
 
+    def shared_by(self, workers: int) -> "Speed":
+        rates = self.flops / workers, self.float64_flops / workers
+        return Speed(*rates, self.eigh_seconds * workers, self.eigh_power)
 
-H100 = Speed(430e12, 0.125, 2.4)
+
+H100 = Speed(430e12, 26e12, 0.125, 2.4)
 
 
 def cpu_speed() -> Speed:
@@ -35,7 +41,17 @@ def cpu_speed() -> Speed:
         linear(square, square)
         seconds.append(time.perf_counter() - started)
     flops = 2 * 768**3 / min(seconds)
-    return Speed(0.6 * flops, 25 * 4096**3 / flops, 3)
+    return Speed(0.6 * flops, 0.5 * flops, 25 * 4096**3 / flops, 3)
+
+
+def spectrum_flops(m: int, n: int) -> float:
+    """Of the float64 products that lead to a matrix's `eigh`."""
+    return min(m, n) ** 2 * (max(m, n) + 3 * min(m, n))
+
+
+def solve_flops(m: int, n: int) -> float:
+    """Of the float64 work that corrects, truncates and encodes a matrix, without its `eigh`."""
+    return 7 * min(m, n) ** 2 * (m + n) + n**3 / 3 + 3 * min(m, n) * n**2
 
 
 def stored_targets(plan: Plan, budget: Budget) -> int:
@@ -98,6 +114,8 @@ def stage_seconds(plan: Plan, workers: int, speed: Speed) -> dict[str, float]:
     layers = depth * (2 * structure.layer_values + 2 * plan.length * structure.width) / rate
     head = 2 * structure.vocabulary * structure.width / rate
     eigh = sum(speed.eigh_seconds * (side / 4096) ** speed.eigh_power for side in _narrow_sides(plan))
+    shapes = [(member.m, member.n) for member in plan.matrices.values()]
+    spectra, solves = (sum(starmap(f, shapes)) / speed.float64_flops for f in (spectrum_flops, solve_flops))
     streams = len(gradient_streams(recipe, structure.vocabulary))
     seconds = dict.fromkeys(("data", "calibrate", "decompose", "fit", "remap", "export", "evaluate"), 0.0)
 
@@ -107,7 +125,7 @@ def stage_seconds(plan: Plan, workers: int, speed: Speed) -> dict[str, float]:
     if recipe.needs_statistics:
         passes = layers + (layers + head + streams * (1.2 * layers + head)) * bool(streams)
         seconds["calibrate"] = tokens * (passes + _statistics(plan) / 2 / rate)
-    seconds["decompose"] = 2 * eigh / min(workers, depth) * recipe.needs_spectra
+    seconds["decompose"] = (eigh + spectra) / min(workers, depth) * recipe.needs_spectra
     evaluated = plan.length * (job.evaluation.samples or HELD_OUT_WINDOWS) if job.evaluation else 0
     evaluated *= max(1, len(job.evaluation.data)) if job.evaluation else 0
     seconds["evaluate"] = evaluated * (layers + head) * 2 * len(plan.budgets)
@@ -116,14 +134,14 @@ def stage_seconds(plan: Plan, workers: int, speed: Speed) -> dict[str, float]:
             moments = sum(
                 group.n * (group.n + 2 * structure.width) for groups in plan.targets for group in groups
             )
-            seconds["fit"] += tokens * (2.5 * layers + moments / rate) + 2.5 * eigh / min(workers, 1.75)
+            seconds["fit"] += tokens * (2.5 * layers + moments / rate) + (eigh + solves) / min(workers, 1.25)
             # About 45 rounds of pruning, each with its refits, at half the model's width.
             refit = 3 * speed.eigh_seconds * (structure.width / 8192) ** speed.eigh_power
             rounds = 0.9 / recipe.prune_rate * recipe.refits * (recipe.qkv == "tucker")
             seconds["fit"] += depth * rounds * refit
             seconds["fit"] += job.refine * recipe.refine_steps * min(8192, tokens / 8) * 3 * layers
         else:
-            seconds["fit"] += eigh / 2 / min(workers, depth)
+            seconds["fit"] += spectra / min(workers, depth)
         seconds["remap"] += (job.precision == "remap") * tokens * (4 * layers + 2 * head)
         seconds["export"] += (2 * plan.model_bytes + stored_targets(plan, budget)) / _DISK_RATE
     seconds["transfers"] = network_bytes(plan, workers) / (workers * _TRANSFER_RATE)

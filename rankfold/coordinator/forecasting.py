@@ -67,7 +67,7 @@ def forecast(job: JobLike) -> Forecast:
         problems += disk_problems(plan, plan.budgets)
     speed = cost.H100 if device == "cuda" else cost.cpu_speed()
     if device == "cpu" and here:  # the workers share this machine's cores
-        speed = replace(speed, flops=speed.flops / workers, eigh_seconds=speed.eigh_seconds * workers)
+        speed = speed.shared_by(workers)
     return Forecast(
         model=plan.job.model,
         layers=plan.checkpoint.depth,

@@ -41,21 +41,18 @@ def refine_layer(pool: Pool, task: LayerTask, solved: list[Solved], guard_window
         pool.call(matrix.rank, refine.start_optimizer, matrix.group, matrix.member) for matrix in solved
     ]
     pool.send_all(refine.start_trial, members, *factors)
+    # A call takes as long as a small matrix's step, so each worker's matrices share one.
+    ranks = [matrix.rank for matrix in solved]
+    owned = {rank: [matrix.member for matrix in solved if matrix.rank == rank] for rank in ranks}
     for step, sequences in enumerate(_schedule(task, length)):
         pool.settle()
-        pool.send_all(refine.take_gradients, members, sequences, *factors)
+        pool.send_all(refine.take_gradients, owned, sequences, *factors)
         rate = rate_at(step, task.recipe.refine_steps, task.recipe.refine_rate)
-        parts = [pool.call_all(Worker.take, member.name) for member in members]
-        factors = [
-            pool.call(
-                matrix.rank, refine.step, matrix.member, rate, pool.reduce(Worker.add_up, part, matrix.rank)
-            )
-            for matrix, part in zip(solved, parts, strict=True)
-        ]
-    refined = [
-        pool.call(matrix.rank, refine.encode, matrix.group, matrix.member, values)
-        for matrix, values in zip(solved, factors, strict=True)
-    ]
+        parts = {rank: pool.call_all(Worker.take, ("gradients", rank)) for rank in owned}
+        totals = {rank: pool.reduce(Worker.add_up, part, rank) for rank, part in parts.items()}
+        factors = [pool.call(rank, refine.step, owned[rank], rate, totals[rank]) for rank in owned]
+    stepped = dict(zip(owned, factors, strict=True))
+    refined = [pool.call(m.rank, refine.encode, m.group, m.member, stepped[m.rank]) for m in solved]
     before, after = np.sum(pool.fetch(pool.call_all(refine.compare, held_out, *refined)), axis=0)
     better = bool(after < before)
     verdict = Fitted(notes={member.name: {"refined": better} for member in members})

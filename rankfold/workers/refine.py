@@ -43,13 +43,13 @@ def start_optimizer(worker: Worker, group: Group, member: Projection) -> Tensors
     return dict(zip(_names(member), (left.start.T, right.start), strict=True))
 
 
-def step(worker: Worker, member: Projection, rate: float, gradients: Tensors) -> Tensors:
-    left, right = worker.kept["optimizer", member.name]
-    names = _names(member)
-    return {
-        names[0]: left.step(gradients[names[0]].T, rate).T,
-        names[1]: right.step(gradients[names[1]], rate),
-    }
+def step(worker: Worker, members: list[Projection], rate: float, gradients: Tensors) -> Tensors:
+    factors = {}
+    for member in members:
+        (left, right), names = worker.kept["optimizer", member.name], _names(member)
+        factors[names[0]] = left.step(gradients[names[0]].T, rate).T
+        factors[names[1]] = right.step(gradients[names[1]], rate)
+    return factors
 
 
 def encode(worker: Worker, group: Group, member: Projection, factors: Tensors) -> Fitted:
@@ -84,8 +84,9 @@ def _errors(
 
 
 def take_gradients(
-    worker: Worker, members: list[Projection], sequences: list[int], *factors: Tensors
+    worker: Worker, owned: dict[int, list[Projection]], sequences: list[int], *factors: Tensors
 ) -> None:
+    """Keeps them by the worker that will step them."""
     trial: nn.Module = worker.kept["trial"].layer
     parameters = {}
     for part in factors:
@@ -94,9 +95,9 @@ def take_gradients(
             parameters[name].grad = None
     for output, _, pull in _errors(worker, trial, sequences):
         output.backward(pull.to(output.dtype))
-    for member in members:
-        gradients = {name: parameters[name].grad for name in _names(member)}
-        worker.kept[member.name] = {name: g.float() for name, g in gradients.items() if g is not None}
+    for owner, members in owned.items():
+        gradients = {name: parameters[name].grad for member in members for name in _names(member)}
+        worker.kept["gradients", owner] = {name: g.float() for name, g in gradients.items() if g is not None}
 
 
 def compare(worker: Worker, sequences: list[int], *refined: Fitted) -> list[float]:
