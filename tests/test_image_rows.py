@@ -2,15 +2,19 @@
 
 import csv
 import json
+from pathlib import Path
 
 import pytest
 import torch
 from PIL import Image
+from tiny import make_tokenizer
 from tiny_vision import read_rows, save_vision_model, write_questions, write_rows
 
 from rankfold.data import Source
 from rankfold.errors import InputError
+from rankfold.models.chat import Chat
 from rankfold.models.checkpoint import Checkpoint
+from rankfold.models.image_rows import ImageRow
 from rankfold.models.reader import Reader
 
 
@@ -94,6 +98,16 @@ def test_a_photo_is_turned_as_its_camera_says(read, questions, tmp_path):
     (exif := Image.Exif())[0x0112] = 6
     image.transpose(Image.Transpose.ROTATE_90).save(tmp_path / "turned.png", exif=exif)
     assert len(set(content(read([row, row | {"image": "turned.png"}])))) == 1
+
+
+def test_an_answer_that_looks_like_an_index_may_be_the_choice_itself():
+    row = {"question": "w1", "choices": ["1.0", "2.0", "3.0"], "answer": "2.0"}
+    assert ImageRow.of(row, Path()).messages[-1] == ImageRow.reply(1)
+
+
+def test_a_turn_of_an_image_alone_still_has_a_part_as_text():
+    (tokenizer := make_tokenizer()).chat_template = "{{ messages[0].content[0].type }}"
+    assert Chat(tokenizer).render([{"role": "user", "content": [{"type": "image"}]}]) == "text"
 
 
 def test_a_transparent_drawing_is_put_on_white(read, questions, tmp_path):

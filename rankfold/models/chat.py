@@ -28,7 +28,9 @@ class Chat:
     def _text_alone(self, message: Message) -> Message:
         content = message.get("content")
         if isinstance(content, list):
-            return message | {"content": [part for part in content if not is_image(part)]}
+            # Templates may read the first part without looking whether there is one.
+            parts = [part for part in content if not is_image(part)] or [{"type": "text", "text": ""}]
+            return message | {"content": parts}
         return message | {"content": [{"type": "text", "text": content}]} if self._needs_parts else message
 
     def render(self, messages: list[Message], **options: Any) -> str:

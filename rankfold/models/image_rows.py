@@ -77,7 +77,7 @@ def _answer(cell: Any, choices: list[str]) -> int:
         raise InputError("it has `choices` and no `answer`")
     text = str(cell).strip()
     # pandas writes the indices of a column with a gap as floats.
-    index_text = text.removesuffix(".0")
+    index_text = text if text in choices else text.removesuffix(".0")
     readings = {index for index in range(len(choices)) if index_text in (str(index), ascii_uppercase[index])}
     if isinstance(cell, str) and text in choices:
         readings.add(choices.index(text))
@@ -106,7 +106,7 @@ class ImageRow:
             messages = _conversation(turns)
         elif "question" in cells and listed is not None:
             if not isinstance(listed, list) or not 2 <= len(listed) <= len(ascii_uppercase):
-                raise InputError("its `choices` must be a list of 2 to 26 texts")
+                raise InputError("its `choices` or `options` must be a list of 2 to 26 texts")
             choices = [str(choice).strip() for choice in listed]
             options = [
                 f"{letter}. {choice}" for letter, choice in zip(ascii_uppercase, choices, strict=False)
