@@ -43,7 +43,6 @@ class Chaos:
         self.unbroken = {}
         self.kills = []
         self.orphans = []  # of killed coordinators; the next one starts beside them
-        self.orphaned_workers = set()
 
     def start(self, kind, name):
         fields = self.job | KINDS[kind] | {"output": str(self.folder / name)}
@@ -91,7 +90,6 @@ class Chaos:
                 if victim == "coordinator":
                     command.process.wait()
                     self.orphans += family
-                    self.orphaned_workers.update(command.workers().values())
                     command = self.start(kind, name)
             command.finish()
         finally:
