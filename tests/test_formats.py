@@ -16,6 +16,10 @@ from safetensors.torch import load_file
 from tiny import logits_of, shard_bytes
 
 import rankfold
+from rankfold import job as job_module
+from rankfold.models.runtime import rankfold_model
+from rankfold.recipe import Recipe
+from rankfold.storage import home
 from rankfold.storage.store import Store
 
 ARCHIVES = sorted((Path(__file__).parent / "released").glob("*.tar.xz"))
@@ -47,6 +51,32 @@ def test_a_released_store_gives_the_same_outputs_and_computes_nothing(jobs):
         rankfold.run(job)
         assert shard_bytes(job["output"]) == expected
     assert markers("store") == published
+
+
+def test_a_release_with_a_new_setting_and_later_formats_reuses_the_store(jobs, monkeypatch):
+    class Later(Recipe):
+        novelty: int = 0
+
+    monkeypatch.setattr(job_module, "Recipe", Later)
+    monkeypatch.setattr(home, "FORMAT_VERSION", 2)
+    monkeypatch.setattr(rankfold_model, "FORMAT_VERSION", 2)
+    published, job = markers("store"), jobs[0]
+    rankfold.load(job["output"])
+    rankfold.run(job)
+    assert markers("store") == published
+    rankfold.run(job | {"options": {"novelty": 1}})
+    assert len(markers("store")) > len(published)
+
+
+def test_a_released_job_that_stopped_before_its_fit_goes_on_from_its_statistics(jobs):
+    job, expected = jobs[0], load_file("logits.safetensors")
+    shutil.rmtree(job["output"])
+    shutil.rmtree("store/artifacts/fitted")
+    published = markers("store")
+    rankfold.run(job | {"evaluation": None})
+    assert {key.split("/")[0] for key, _ in markers("store").items() - published.items()} == {"fitted"}
+    found = logits_of(rankfold.load(job["output"], dtype=torch.float32), expected["tokens"])
+    assert torch.dist(found, expected[job["output"]]) < 0.03 * found.norm()
 
 
 def test_a_later_format_is_refused(jobs):

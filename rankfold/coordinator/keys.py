@@ -1,12 +1,17 @@
 """The key of every artifact, rooted in the checkpoint's content and the token ids.
 
-A setting enters a key unless it is listed here as acting only later, so a new one is safe by default.
+A setting enters a key unless it is listed here as acting only later, so a new one is safe by default. A field
+that the first release lacked must default to what that release did. It enters a key only at another value, so
+adding one orphans no store.
 """
 
 from collections.abc import Iterable
-from dataclasses import asdict
+from dataclasses import fields, is_dataclass
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
 
 from rankfold.coordinator.plan import Budget, Plan
 from rankfold.models.checkpoint import Checkpoint
@@ -23,6 +28,31 @@ _AFTER_ALLOCATION = _AFTER_FIT | {
 }
 _AFTER_SPECTRA = _AFTER_ALLOCATION | {"rank_floor", "round_ranks", "form"}
 _AFTER_STATISTICS = _AFTER_SPECTRA | {"damping", "input_damping", "output_damping", "sequential"}
+# The fields with a default that the first release put into every key. Never add to these.
+_ALWAYS = {
+    *("input_metric", "output_metric", "top_k", "probes", "token_weights", "damping", "input_damping"),
+    *("output_damping", "allocation", "rank_floor", "round_ranks", "form", "sequential", "student_inputs"),
+    *("correction", "correction_strength", "correction_ridge", "residual_gap", "anchor", "qkv"),
+    *("qkv_whitening", "balance", "repeat_kv", "core", "sparsity_discount", "prune_rate", "refits"),
+    *("rotation_gain", "refine_steps", "refine_rate", "remap_rows", "remap_keep", "rounding", "pivot"),
+}
+
+
+def settings(value: Any, without: Iterable[str] = ()) -> Any:
+    """A recipe or a dataclass as plain values, without the later fields that stand at their defaults."""
+    if isinstance(value, tuple):
+        return [settings(item) for item in value]
+    if isinstance(value, BaseModel):
+        defaults = {name: field.default for name, field in type(value).model_fields.items()}
+    elif is_dataclass(value):
+        defaults = {field.name: field.default for field in fields(value)}
+    else:
+        return value
+    return {
+        name: settings(getattr(value, name))
+        for name in defaults.keys() - set(without)
+        if name in _ALWAYS or getattr(value, name) != defaults[name]
+    }
 
 
 def content_digest(store: Store, path: Path) -> str:
@@ -60,12 +90,12 @@ class Keys:
         self._data = [tokens, plan.job.calibration.seed]
 
     def _key(self, kind: str, later: Iterable[str], **inputs: object) -> str:
-        return artifact_key(kind, recipe=self._plan.recipe.model_dump(exclude=set(later)), **inputs)
+        return artifact_key(kind, recipe=settings(self._plan.recipe, later), **inputs)
 
     def statistics(self, index: int, group: Group) -> str:
         data = self._data if self._plan.recipe.needs_statistics else None
         return self._key(
-            "statistics", _AFTER_STATISTICS, model=self.model, data=data, layer=index, group=asdict(group)
+            "statistics", _AFTER_STATISTICS, model=self.model, data=data, layer=index, group=settings(group)
         )
 
     def spectrum(self, index: int) -> str:
@@ -75,7 +105,7 @@ class Keys:
     def allocation(self, budget: Budget) -> str:
         plan = self._plan
         spectra = [self.spectrum(index) for index in range(len(plan.targets))]
-        size, encoding = plan.truncation_bytes(budget), asdict(plan.encoding)
+        size, encoding = plan.truncation_bytes(budget), settings(plan.encoding)
         return self._key(
             "allocation",
             _AFTER_ALLOCATION,

@@ -8,12 +8,13 @@ from typing import Any
 import torch
 import xxhash
 
-from rankfold.storage.home import FORMAT_VERSION
+# Part of every released key. It stays when the store's format rises, or every artifact would be orphaned.
+_KEY_VERSION = 1
 
 
 def artifact_key(kind: str, **inputs: Any) -> str:
     """The name of an artifact, from everything that shapes it."""
-    text = json.dumps([FORMAT_VERSION, inputs], sort_keys=True)
+    text = json.dumps([_KEY_VERSION, inputs], sort_keys=True)
     return f"{kind}/{xxhash.xxh3_128_hexdigest(text.encode())}"
 
 

@@ -26,14 +26,14 @@ class StoreHome:
         self.folder = open_folder(location)
 
     def check(self) -> bool:
-        """Whether the store exists. Refuses a folder that is neither empty nor a store of this format."""
+        """Whether the store exists. Refuses a folder that is neither empty nor a store that we can read."""
         try:
             names = [name for name in self.folder.names() if not name.startswith(TEMPORARY)]
         except OSError as error:
             raise InputError(f"store: cannot use {self.folder.location}: {error}") from None
         if names and LABEL not in names:
             raise InputError(f"store: {self.folder.location} holds other files; name a new or empty folder")
-        if names and (version := json.loads(self.folder.read(LABEL))["format_version"]) != FORMAT_VERSION:
+        if names and (version := json.loads(self.folder.read(LABEL))["format_version"]) > FORMAT_VERSION:
             raise InputError(f"store: {self.folder.location} has format {version}; upgrade rankfold")
         return bool(names)
 

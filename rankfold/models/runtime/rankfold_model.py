@@ -16,7 +16,7 @@ _PARTS = ("attention", "forms", "latents", "matrices", "packing", "probe", "shar
 
 
 def check_format(description: dict[str, Any]) -> None:
-    if description["format_version"] != FORMAT_VERSION:
+    if description["format_version"] > FORMAT_VERSION:
         raise ValueError(f"this checkpoint has format {description['format_version']}; upgrade rankfold")
 
 
