@@ -10,7 +10,7 @@ import torch
 
 import rankfold
 from benchmarks.harness import gigabytes
-from rankfold.recipe import METHODS
+from rankfold.config.recipe import METHODS
 
 VARIANT_HELP = "METHOD[+PRECISION][+refine][@KEEP], such as auto+int4@0.22; keep is 0.6 unless given"
 # The integer precisions get budgets at which they must truncate as well.

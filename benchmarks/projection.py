@@ -2,7 +2,7 @@
 
 from dataclasses import asdict, dataclass
 
-from rankfold.coordinator.cost import H100, solve_flops, spectrum_flops
+from rankfold.planning.cost import H100, solve_flops, spectrum_flops
 
 GPUS, GPUS_PER_NODE = (1, 8, 64), 8
 # Plain PyTorch kernels on one H100, in seconds. The first three are for 16k tokens.

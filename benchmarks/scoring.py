@@ -11,11 +11,11 @@ import torch
 from torch.nn.functional import cross_entropy
 
 import rankfold
-from rankfold.coordinator.resources import Workload, choose_limits
-from rankfold.coordinator.scoring import score
-from rankfold.inference.subject import Subject, start_engine
-from rankfold.job import Cluster
-from rankfold.models.sequences import Sequences
+from rankfold.config.job import Cluster
+from rankfold.data.sequences import Sequences
+from rankfold.inference.model_handle import ModelHandle, start_engine
+from rankfold.inference.scoring import score
+from rankfold.planning.memory import Workload, choose_limits
 from rankfold.workers.fast_linear import FastLinear
 
 
@@ -38,10 +38,10 @@ def add_options(parser):
 
 
 def measure(source, samples, length, repeats, device):
-    subject = Subject(source)
-    checkpoint, structure, seeded = subject.checkpoint, subject.structure, torch.Generator().manual_seed(0)
+    handle = ModelHandle(source)
+    checkpoint, structure, seeded = handle.checkpoint, handle.structure, torch.Generator().manual_seed(0)
     windows = torch.randint(structure.vocabulary, (samples, length), generator=seeded).int()
-    with start_engine(Cluster(workers=1, device=device), subject) as engine:
+    with start_engine(Cluster(workers=1, device=device), handle) as engine:
         device, dtype = engine.pool.device, engine.compute_dtype(checkpoint.dtype, gradients=False)
         workload = Workload(checkpoint, structure, length, dtype.itemsize)
         rows = choose_limits(workload, engine.hosts[0], None, 1).micro_batch_tokens // length

@@ -17,7 +17,7 @@ from benchmarks.jobs import variant_fields
 from benchmarks.meter import COORDINATOR, MeteredPool
 from benchmarks.synthetic import SHAPES, Synthetic
 from rankfold.cluster.start import start_pool
-from rankfold.job import Cluster
+from rankfold.config.job import Cluster
 
 SHAPE, FULL_SHAPE, LAYERS = "qwen3-32b-eighth", "qwen3-32b", 2
 WEIGHTS, STATISTICS, MOMENTS, FITTED, OUTER = KINDS = (

@@ -4,20 +4,20 @@ from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from rankfold.coordinator.forecasting import forecast as plan
+    from rankfold.config.job import Job
     from rankfold.coordinator.pipeline import run
     from rankfold.errors import InputError, RankfoldError
-    from rankfold.job import Job
     from rankfold.models.loading import load
+    from rankfold.planning.forecasting import forecast as plan
 
 __all__ = ["InputError", "Job", "RankfoldError", "load", "plan", "run"]
 
 _HOMES = {
     "InputError": "errors:InputError",
-    "Job": "job:Job",
+    "Job": "config.job:Job",
     "RankfoldError": "errors:RankfoldError",
     "load": "models.loading:load",
-    "plan": "coordinator.forecasting:forecast",
+    "plan": "planning.forecasting:forecast",
     "run": "coordinator.pipeline:run",
 }
 

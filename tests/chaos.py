@@ -18,10 +18,10 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from processes import Command, is_alive, markers, wait_for, wait_until_gone
-from tiny import save_model, shard_bytes, write_corpus, write_job
+from support.processes import Command, is_alive, markers, wait_for, wait_until_gone
+from support.tiny import save_model, shard_bytes, write_corpus, write_job
 
-from rankfold.status import Position
+from rankfold.reporting.position import Position
 
 KINDS = {
     "sequential": {"method": "auto"},

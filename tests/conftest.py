@@ -1,5 +1,6 @@
 import os
 import tempfile
+from pathlib import Path
 
 # Where transformers copies a checkpoint's code. Python caches the package, so a process can have only one.
 _MODULES = tempfile.TemporaryDirectory()
@@ -8,9 +9,11 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 # Tiny models gain nothing from threads, and tests run side by side.
 os.environ["OMP_NUM_THREADS"] = "1"
+# Child processes, Ray's among them, import `support`.
+os.environ["PYTHONPATH"] = os.pathsep.join(map(str, Path(__file__).parents[:2]))
 
 import pytest
-from tiny import save_model, write_corpus
+from support.tiny import save_model, write_corpus
 
 
 @pytest.fixture(scope="session")

@@ -5,8 +5,8 @@ from typing import Annotated
 import typer
 
 from rankfold.cli.common import Model, Trust, import_libraries, reported
+from rankfold.config.units import show_bytes
 from rankfold.errors import InputError
-from rankfold.units import show_bytes
 
 
 def export(
@@ -30,7 +30,7 @@ def export(
 
         import_libraries()
         from rankfold.coordinator.convert import convert
-        from rankfold.models.stock import CompressedTensorsLayout, DenseLayout
+        from rankfold.models.convert import CompressedTensorsFormat, DenseFormat
 
-        size = convert(model, out, DenseLayout if dense else CompressedTensorsLayout, trust_remote_code)
+        size = convert(model, out, DenseFormat if dense else CompressedTensorsFormat, trust_remote_code)
         typer.echo(f"Wrote {out} ({show_bytes(size)})")

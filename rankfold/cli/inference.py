@@ -38,7 +38,7 @@ def _given(**options: Any) -> dict[str, Any]:
 def _tables(result: dict[str, Any]) -> list[Any]:
     from rich.text import Text
 
-    from rankfold.summary import table
+    from rankfold.reporting.terminal import table
 
     parts: list[Any] = [Text(result["model"], style="bold")] if "model" in result else []
     if result["perplexity"]:
@@ -84,8 +84,8 @@ def evaluate(
 ) -> None:
     """Measure perplexity, KL from a reference and task scores, one layer at a time."""
     with reported():
-        from rankfold.job import Cluster
-        from rankfold.jobfile import checked, load_job
+        from rankfold.config.job import Cluster
+        from rankfold.config.job_file import checked, load_job
 
         names = [name.strip() for group in tasks or () for name in group.split(",") if name.strip()]
         if not names and (task_data or limit):
@@ -112,17 +112,17 @@ def evaluate(
         import_libraries()
         from rich.console import Group
 
-        from rankfold.inference.scores import Exam, score_checkpoint, score_job
-        from rankfold.inference.subject import Subject
+        from rankfold.coordinator.eval_command import EvalRequest, score_checkpoint, score_job
+        from rankfold.inference.model_handle import ModelHandle
         from rankfold.inference.tasks import Tasks
 
         loaded = Tasks(names, task_data and task_data.expanduser(), limit) if names else None
-        other = Subject(reference, trust_remote_code) if reference else None
-        exam = Exam(text, length, samples, other, loaded)
+        other = ModelHandle(reference, trust_remote_code) if reference else None
+        request = EvalRequest(text, length, samples, other, loaded)
         results = (
-            score_job(job, exam)
+            score_job(job, request)
             if job
-            else [score_checkpoint(Subject(model, trust_remote_code), exam, cluster)]
+            else [score_checkpoint(ModelHandle(model, trust_remote_code), request, cluster)]
         )
         several = job is not None and isinstance(job.keep, list)
         tables = Group(*(part for result in results for part in _tables(result)))
@@ -150,8 +150,8 @@ def generate(
 ) -> None:
     """Write text after each prompt, with the layers split across the workers."""
     with reported():
-        from rankfold.job import Cluster
-        from rankfold.jobfile import checked
+        from rankfold.config.job import Cluster
+        from rankfold.config.job_file import checked
 
         cluster = checked(Cluster, _given(workers=workers, address=address, device=device, memory=memory))
         if not prompt and not prompts:
@@ -163,13 +163,13 @@ def generate(
 
         import_libraries()
         from rankfold.inference.completion import complete, read_prompts
-        from rankfold.inference.subject import Subject, start_engine
+        from rankfold.inference.model_handle import ModelHandle, start_engine
         from rankfold.workers.generation import Sampling
 
         questions = [*(prompt or ()), *(read_prompts(prompts) if prompts else ())]
-        subject, sampling = Subject(model, trust_remote_code), Sampling(temperature, top_k, top_p, seed)
-        with start_engine(cluster, subject) as engine:
-            completions = complete(engine, subject, questions, max_new_tokens, sampling, chat)
+        handle, sampling = ModelHandle(model, trust_remote_code), Sampling(temperature, top_k, top_p, seed)
+        with start_engine(cluster, handle) as engine:
+            completions = complete(engine, handle, questions, max_new_tokens, sampling, chat)
         if as_json:
             show(True, [asdict(completion) for completion in completions])
             return

@@ -8,13 +8,13 @@ from rankfold.cli.common import AsJson, JobFile, Overrides, import_libraries, re
 def run(job_file: JobFile, overrides: Overrides = None, as_json: AsJson = False) -> None:
     """Run a job. The same command again resumes it."""
     with reported("Finished work is stored; the same command resumes the job."):
-        from rankfold.jobfile import load_job
+        from rankfold.config.job_file import load_job
 
         job = load_job(job_file, overrides or ())
 
         import_libraries()
         from rankfold.coordinator import pipeline
-        from rankfold.summary import summarise
+        from rankfold.reporting.terminal import summarise
 
         reports = pipeline.run(job)
         show(as_json, [report.model_dump() for report in reports], *map(summarise, reports))
@@ -23,13 +23,13 @@ def run(job_file: JobFile, overrides: Overrides = None, as_json: AsJson = False)
 def plan(job_file: JobFile, overrides: Overrides = None, as_json: AsJson = False) -> None:
     """Forecast a job's sizes, memory, disk and time, without reading the weights."""
     with reported():
-        from rankfold.jobfile import load_job
+        from rankfold.config.job_file import load_job
 
         job = load_job(job_file, overrides or ())
 
         import_libraries()
-        from rankfold.coordinator.forecasting import forecast
-        from rankfold.summary import summarise_plan
+        from rankfold.planning.forecasting import forecast
+        from rankfold.reporting.terminal import summarise_plan
 
         result = forecast(job)
         show(as_json, result.model_dump(), summarise_plan(result))
@@ -38,16 +38,16 @@ def plan(job_file: JobFile, overrides: Overrides = None, as_json: AsJson = False
 def clean(job_file: JobFile, overrides: Overrides = None) -> None:
     """Free a job's store. Its output stays."""
     with reported():
-        from rankfold.jobfile import load_job
-        from rankfold.storage.home import StoreHome
-        from rankfold.units import show_bytes
+        from rankfold.config.job_file import load_job
+        from rankfold.config.units import show_bytes
+        from rankfold.storage.store_root import StoreRoot
 
-        home = StoreHome(load_job(job_file, overrides or ()).store_location)
-        typer.echo(f"Freed {show_bytes(home.clean())} in {home.folder.location}")
+        root = StoreRoot(load_job(job_file, overrides or ()).store_location)
+        typer.echo(f"Freed {show_bytes(root.clean())} in {root.folder.location}")
 
 
 def schema() -> None:
     """Print the JSON Schema of a job file, for editors."""
-    from rankfold.editor_schema import job_schema
+    from rankfold.config.json_schema import job_schema
 
     show(True, job_schema())

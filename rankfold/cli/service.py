@@ -18,11 +18,11 @@ JobId = Annotated[str, typer.Argument(metavar="ID", show_default=False)]
 def submit(job_file: JobFile, address: Dashboard, overrides: Overrides = None) -> None:
     """Hand a job to a Ray cluster, and print its id."""
     with reported():
-        from rankfold.jobfile import load_job
+        from rankfold.config.job_file import load_job
 
         job = load_job(job_file, overrides or ())
 
-        from rankfold.service import submission
+        from rankfold.cluster import submission
 
         typer.echo(submission.submit(job, address))
 
@@ -35,16 +35,16 @@ def status(
 ) -> None:
     """Show a job's stage, layer, workers and time remaining; without an id, every job's."""
     with reported():
-        from rankfold.jobfile import load_job
-        from rankfold.service import standing
-        from rankfold.summary import table
+        from rankfold.cluster import job_status
+        from rankfold.config.job_file import load_job
+        from rankfold.reporting.terminal import table
 
         if job is not None and (Path(job).is_file() or job.endswith((".yaml", ".yml"))):
-            found = [standing.in_store(load_job(job, overrides or ()), job)]
+            found = [job_status.in_store(load_job(job, overrides or ()), job)]
         elif address is None:
             raise InputError("give a job file, or --address for the jobs on a cluster")
         else:
-            found = standing.on_cluster(address, job)
+            found = job_status.on_cluster(address, job)
         rows = [[one.job, one.state, one.output, one.detail()] for one in found]
         values = [one.model_dump() for one in found]
         show(as_json, values if job is None else values[0], table(["job", "state", "output", ""], rows))
@@ -73,7 +73,7 @@ def logs(
 def cancel(job_id: JobId, address: Dashboard) -> None:
     """Stop a job. Its finished work stays in the store."""
     with reported():
-        from rankfold.service import submission
+        from rankfold.cluster import submission
 
         state = submission.cancel(job_id, address)
         typer.echo(f"{job_id} has {state}" + "; `rankfold resume` continues it" * (state != "succeeded"))
@@ -82,6 +82,6 @@ def cancel(job_id: JobId, address: Dashboard) -> None:
 def resume(job_id: JobId, address: Dashboard, overrides: Overrides = None) -> None:
     """Submit a stopped or failed job again, and print its new id."""
     with reported():
-        from rankfold.service import submission
+        from rankfold.cluster import submission
 
         typer.echo(submission.resume(job_id, address, overrides or []))

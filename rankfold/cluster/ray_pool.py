@@ -16,9 +16,9 @@ from ray.exceptions import ObjectLostError, RayActorError, RayError, RayTaskErro
 from rankfold.cluster import actor
 from rankfold.cluster.pool import Handle, Pool, StateFactory, Step
 from rankfold.cluster.ray_session import ray_session
-from rankfold.cluster.start import choose_workers
+from rankfold.config.job import Cluster
 from rankfold.errors import InputError, RankfoldError, WorkerLostError
-from rankfold.job import Cluster
+from rankfold.planning.checks import choose_workers
 
 log = logging.getLogger(__name__)
 

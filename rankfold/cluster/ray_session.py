@@ -18,8 +18,8 @@ import ray
 from huggingface_hub.constants import HF_HOME
 from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
+from rankfold.config.units import show_bytes
 from rankfold.errors import InputError
-from rankfold.units import show_bytes
 
 log = logging.getLogger(__name__)
 

@@ -3,21 +3,21 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from rankfold.coordinator.cache_budget import CacheBudget
 from rankfold.coordinator.context import Context
-from rankfold.coordinator.plan import Budget
 from rankfold.methods import allocation
 from rankfold.methods.allocation import Ladder, Offer
 from rankfold.models.checkpoint import Tensors
+from rankfold.planning.cache_budget import CacheBudget
+from rankfold.planning.plan import Budget
 from rankfold.storage.store import Artifact
-from rankfold.workers.task import Share
+from rankfold.workers.task import Choice
 
 MakeOffer = Callable[[str, Ladder], Offer]
 
 
 @dataclass(frozen=True)
 class Allocation:
-    shares: dict[str, Share]
+    shares: dict[str, Choice]
     predicted_kl: float | None
 
 
@@ -68,4 +68,6 @@ def _compute(context: Context, budget: Budget) -> Artifact:
 def allocate(context: Context, budget: Budget) -> Allocation:
     with context.engine.progress.timed("allocate"):
         facts = context.store.cached(context.keys.allocation(budget), lambda: _compute(context, budget)).facts
-    return Allocation({name: Share(*share) for name, share in facts["shares"].items()}, facts["predicted_kl"])
+    return Allocation(
+        {name: Choice(*share) for name, share in facts["shares"].items()}, facts["predicted_kl"]
+    )

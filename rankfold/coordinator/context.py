@@ -3,13 +3,13 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from rankfold.coordinator.engine import Engine
+from rankfold.cluster.engine import Engine
 from rankfold.coordinator.keys import Keys
-from rankfold.coordinator.plan import Plan
-from rankfold.coordinator.windows import Windows
-from rankfold.models.sequences import Sequences
+from rankfold.data.sequences import Sequences
+from rankfold.data.windows import Windows
+from rankfold.planning.plan import Plan
 from rankfold.storage.store import Store
-from rankfold.workers.task import LayerTask, Share
+from rankfold.workers.task import Choice, LayerTask
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Context:
     windows: Windows
     keys: Keys
 
-    def task(self, index: int, shares: Mapping[str, Share] | None = None) -> LayerTask:
+    def task(self, index: int, shares: Mapping[str, Choice] | None = None) -> LayerTask:
         """`shares` is the allocation, by full name."""
         plan, groups, prefix = self.plan, self.plan.targets[index], self.plan.checkpoint.prefix(index)
         names: Iterable[str] = (member.name for group in groups for member in group.members) if shares else ()

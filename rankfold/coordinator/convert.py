@@ -4,14 +4,14 @@ from collections.abc import Callable
 
 from rankfold.errors import InputError
 from rankfold.models.checkpoint import Checkpoint
-from rankfold.models.stock import Layout, restocked
-from rankfold.models.writing import ShardWriter, to_json
-from rankfold.progress import Progress
+from rankfold.models.convert import ExportFormat, converted
+from rankfold.models.writing import ShardWriter, to_json, total_size
+from rankfold.reporting.progress import Progress
 from rankfold.storage.output import Output
 
 
 def convert(
-    model: str, location: str, make_layout: Callable[[Checkpoint], Layout], trust_remote_code: bool
+    model: str, location: str, make_format: Callable[[Checkpoint], ExportFormat], trust_remote_code: bool
 ) -> int:
     """Returns the bytes of the tensors written."""
     checkpoint, output = Checkpoint(model, trust_remote_code), Output(location)
@@ -20,11 +20,12 @@ def convert(
     if output.folder.exists("report.json"):
         raise InputError(f"{location} holds a job's result; name a new or empty folder")
     output.check()
-    layout = make_layout(checkpoint)
+    export_format = make_format(checkpoint)
     with Progress().bar("export", checkpoint.depth) as advance, output.staging("converted") as folder:
-        shards = ShardWriter(folder, checkpoint, hub_names=True)
+        writer = ShardWriter(folder, checkpoint, hub_names=True)
+        shards = [writer.write_outer(number) for number in range(writer.outer_count)]
         for index, weights in checkpoint.layers(range(checkpoint.depth)):
-            shards.write_layer(index, restocked(layout, index, weights))
+            shards.append(writer.write_layer(index, converted(export_format, index, weights)))
             advance(f"layer {index}")
-        shards.finish({"config.json": to_json(layout.config)})
-    return shards.total_size
+        writer.finish(shards, {"config.json": to_json(export_format.config)})
+    return total_size(shards)

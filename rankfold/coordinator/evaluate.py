@@ -7,13 +7,13 @@ from functools import partial
 import torch
 
 from rankfold.coordinator.context import Context
-from rankfold.coordinator.generate import Prompt, generate
 from rankfold.coordinator.keys import model_key, sequences_digest
-from rankfold.coordinator.scoring import Scores, score
-from rankfold.coordinator.windows import check_vocabulary, overlap
+from rankfold.data.windows import check_vocabulary, overlap
 from rankfold.errors import InputError
+from rankfold.inference.generation import Prompt, generate
+from rankfold.inference.scoring import Scores, score
 from rankfold.models.checkpoint import Checkpoint
-from rankfold.report import Quality, Sample
+from rankfold.reporting.report import Quality, Sample
 from rankfold.storage.hashing import artifact_key
 from rankfold.storage.store import Artifact
 from rankfold.workers.generation import Sampling
@@ -43,7 +43,7 @@ def _qualities(context: Context, exported: Checkpoint) -> dict[str, Quality]:
             dense=scores.reference_perplexity,
             compressed=scores.perplexity,
             windows=len(sequences),
-            image_rows=len(sequences.scenes),
+            image_rows=len(sequences.image_samples),
             length=sequences.length,
             calibration_overlap=overlap(sequences, context.windows.calibration),
             kl=scores.kl,

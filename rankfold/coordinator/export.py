@@ -6,12 +6,12 @@ from typing import Any
 from rankfold.coordinator.allocate import Allocation
 from rankfold.coordinator.context import Context
 from rankfold.coordinator.keys import content_digest
-from rankfold.coordinator.plan import Budget
 from rankfold.models.checkpoint import Weights
 from rankfold.models.runtime.rankfold_forms import Spec
 from rankfold.models.structure import Projection
-from rankfold.models.writing import ShardWriter, describing_files, to_json
-from rankfold.report import Matrix, Report, Sizes
+from rankfold.models.writing import ShardWriter, describing_files, to_json, total_size
+from rankfold.planning.plan import Budget
+from rankfold.reporting.report import Matrix, Report, Sizes
 from rankfold.storage.hashing import artifact_key, file_digest
 from rankfold.storage.output import Output
 from rankfold.workers.encoding import Fitted
@@ -54,11 +54,12 @@ def export(context: Context, budget: Budget, allocation: Allocation) -> None:
     matrices: dict[str, Matrix] = {}
     staging = Output(budget.output).staging(export_key(context, budget), plan.job.cluster.scratch)
     with progress.timed("export"), progress.bar("export", checkpoint.depth) as advance, staging as folder:
-        shards = ShardWriter(folder, checkpoint)
+        writer = ShardWriter(folder, checkpoint)
+        shards = [writer.write_outer(number) for number in range(writer.outer_count)]
         for index, source in checkpoint.layers(range(checkpoint.depth)):
             fitted = Fitted.of(context.store.read(keys[index])) if index in keys else Fitted()
             weights, prefix = source | fitted.weights, checkpoint.prefix(index)
-            shards.write_layer(index, weights.tensors)
+            shards.append(writer.write_layer(index, weights.tensors))
             forms |= {prefix + name: spec for name, spec in weights.forms.items()}
             for member in (member for group in plan.targets[index] for member in group.members):
                 notes = fitted.notes.get(member.name, {})
@@ -69,6 +70,7 @@ def export(context: Context, budget: Budget, allocation: Allocation) -> None:
         report = Report(
             output=budget.output,
             job=plan.job.model_dump(mode="json"),
+            commit=checkpoint.source.commit,
             recipe=plan.recipe.model_dump(),
             keep=budget.keep,
             bytes=Sizes(
@@ -76,12 +78,12 @@ def export(context: Context, budget: Budget, allocation: Allocation) -> None:
                 targets_budget=budget.size,
                 targets_after=sum(matrix.bytes_after for matrix in matrices.values()),
                 model_before=plan.model_bytes,
-                model_after=shards.total_size,
-                resident=shards.total_size + pruned * value_bytes,
+                model_after=total_size(shards),
+                resident=total_size(shards) + pruned * value_bytes,
             ),
             predicted_kl=allocation.predicted_kl,
             guards_fired=sum(matrix.guard_retries > 0 for matrix in matrices.values()),
             matrices=matrices,
         )
         files = describing_files(checkpoint.blueprint, forms)
-        shards.finish(files | {"report.json": to_json(report.model_dump())})
+        writer.finish(shards, files | {"report.json": to_json(report.model_dump())})

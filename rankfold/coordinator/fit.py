@@ -7,11 +7,11 @@ from rankfold.models.structure import Group
 from rankfold.workers import moments, one_shot, streams
 from rankfold.workers.solve import solve
 from rankfold.workers.solve_tucker import solve_tucker, tucker_shapes
-from rankfold.workers.task import LayerTask, Share
+from rankfold.workers.task import Choice, LayerTask
 from rankfold.workers.worker import Worker
 
 
-def fit(context: Context, shares: dict[str, Share], keys: dict[int, str]) -> None:
+def fit(context: Context, shares: dict[str, Choice], keys: dict[int, str]) -> None:
     if missing := context.missing(keys):
         (_fit_sequentially if context.plan.recipe.sequential else _fit_in_parallel)(
             context, shares, keys, missing
@@ -19,7 +19,7 @@ def fit(context: Context, shares: dict[str, Share], keys: dict[int, str]) -> Non
 
 
 def _fit_in_parallel(
-    context: Context, shares: dict[str, Share], keys: dict[int, str], missing: list[int]
+    context: Context, shares: dict[str, Choice], keys: dict[int, str], missing: list[int]
 ) -> None:
     with context.engine.stage("fit", len(missing)) as advance:
         layers = context.plan.checkpoint.layers(missing)
@@ -29,7 +29,7 @@ def _fit_in_parallel(
 
 
 def _fit_sequentially(
-    context: Context, shares: dict[str, Share], keys: dict[int, str], missing: list[int]
+    context: Context, shares: dict[str, Choice], keys: dict[int, str], missing: list[int]
 ) -> None:
     plan, engine, pool = context.plan, context.engine, context.engine.pool
     refine, last = plan.job.refine, missing[-1]

@@ -7,16 +7,15 @@ adding one orphans no store.
 
 from collections.abc import Iterable
 from dataclasses import fields, is_dataclass
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
 
-from rankfold.coordinator.plan import Budget, Plan
+from rankfold.data.sequences import Sequences
 from rankfold.models.checkpoint import Checkpoint
-from rankfold.models.sequences import Sequences
 from rankfold.models.structure import Group
+from rankfold.planning.plan import Budget, Plan
 from rankfold.storage.hashing import artifact_key, file_digest, tensor_digest
 from rankfold.storage.store import Artifact, Store
 
@@ -70,17 +69,9 @@ def model_key(store: Store, checkpoint: Checkpoint) -> str:
     return artifact_key("model", config=blueprint.config, code=code, forms=blueprint.forms, weights=weights)
 
 
-@lru_cache(4)
-def ends_key(checkpoint: Checkpoint) -> str:
-    """Of all but the layers' weights."""
-    names = sorted(checkpoint.outer_names())
-    digests = [tensor_digest(tensor) for name in names for tensor in checkpoint.read([name]).values()]
-    return artifact_key("ends", config=checkpoint.blueprint.config, names=names, digests=digests)
-
-
 def sequences_digest(sequences: Sequences) -> str:
-    scenes = [f"{scene.digest}{scene.extent}" for scene in sequences.scenes.values()]
-    return "".join([tensor_digest(sequences.tokens), *scenes])
+    image_samples = [f"{sample.digest}{sample.extent}" for sample in sequences.image_samples.values()]
+    return "".join([tensor_digest(sequences.tokens), *image_samples])
 
 
 class Keys:

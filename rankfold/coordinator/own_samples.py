@@ -1,14 +1,16 @@
 """Text that the model writes itself, as calibration data."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from rankfold.coordinator.engine import Engine
-from rankfold.coordinator.generate import Prompt, generate
-from rankfold.coordinator.plan import Plan
+from rankfold.cluster.engine import Engine
+from rankfold.data.windows import Windows, load_windows
 from rankfold.errors import InputError
+from rankfold.inference.generation import Prompt, generate
+from rankfold.planning.plan import Plan
 from rankfold.storage.hashing import artifact_key
 from rankfold.storage.store import Artifact, Store
 from rankfold.workers.generation import Sampling
@@ -37,3 +39,8 @@ def own_samples(
 
     settings = [start, sequences.start, sequences.stop, plan.length, sampling.seed]
     return store.cached(artifact_key("tokens", model=model_key, settings=settings), sample).tensors["tokens"]
+
+
+def job_windows(plan: Plan, engine: Engine, store: Store, model_key: str) -> Windows:
+    own = partial(own_samples, plan, engine, store, model_key)
+    return load_windows(plan.job, plan.checkpoint, plan.structure, own)

@@ -4,25 +4,25 @@ from functools import partial
 
 import torch
 
-from rankfold.coordinator import preflight
+from rankfold.cluster.engine import Engine
+from rankfold.config.job_file import JobLike, load_job
 from rankfold.coordinator.allocate import allocate
-from rankfold.coordinator.beacon import beacon
 from rankfold.coordinator.calibrate import calibrate, decompose
 from rankfold.coordinator.context import Context
-from rankfold.coordinator.engine import Engine
 from rankfold.coordinator.evaluate import evaluate
 from rankfold.coordinator.export import export, is_exported
 from rankfold.coordinator.fit import fit
 from rankfold.coordinator.keys import Keys, model_key, sequences_digest
-from rankfold.coordinator.plan import Budget, Plan
+from rankfold.coordinator.own_samples import job_windows
 from rankfold.coordinator.remap import remap
-from rankfold.coordinator.resources import object_bytes
-from rankfold.coordinator.windows import load_windows
-from rankfold.jobfile import JobLike, load_job
+from rankfold.coordinator.status_writer import status_writer
 from rankfold.models.writing import to_json
-from rankfold.progress import Progress
-from rankfold.report import Report
+from rankfold.planning import checks
+from rankfold.planning.memory import object_bytes
+from rankfold.planning.plan import Budget, Plan
 from rankfold.reporting.documents import write_documents
+from rankfold.reporting.progress import Progress
+from rankfold.reporting.report import Report
 from rankfold.storage.output import Output
 from rankfold.storage.store import Store
 
@@ -30,7 +30,7 @@ from rankfold.storage.store import Store
 def _prepare(plan: Plan, store: Store, engine: Engine) -> Context:
     with engine.progress.timed("data"):
         model = model_key(store, plan.checkpoint)
-        windows = load_windows(plan, engine, store, model)
+        windows = job_windows(plan, engine, store, model)
     keys = Keys(plan, model, sequences_digest(windows.calibration), sequences_digest(windows.guard))
     return Context(plan, store, engine, windows, keys)
 
@@ -39,7 +39,8 @@ def _compress(context: Context, budget: Budget, finished: list[Report]) -> None:
     if is_exported(context, budget):
         return
     write_documents(finished, context.plan.checkpoint)  # this budget may take hours
-    preflight.check_again(context.plan, context.engine, budget)
+    sequences = context.plan.job.calibration.samples + context.plan.guard_windows
+    checks.check_again(context.plan, context.engine.resources(sequences), budget)
     calibrate(context)
     decompose(context)
     allocation = allocate(context, budget)
@@ -68,12 +69,12 @@ def run(job: JobLike) -> list[Report]:
     """Runs or resumes a job, given as a `Job`, a mapping or a YAML file. Returns a report for each budget."""
     job, progress, reports = load_job(job), Progress(), list[Report]()
     with progress.timed("plan"):
-        plan, store = preflight.checked_plan(job), Store(job.store_location)
+        plan, store = checks.checked_plan(job), Store(job.store_location)
     store.create()
     in_flight = partial(object_bytes, plan.workload(torch.float32))
     with (
         store.exclusive(),
-        beacon(store, progress),
+        status_writer(store, progress),
         Engine(job.cluster, store, in_flight, progress) as engine,
     ):
         Output(job.output).check_writable()

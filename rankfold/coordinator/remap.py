@@ -8,14 +8,14 @@ from torch import Tensor
 
 from rankfold.cluster.pool import Handle
 from rankfold.coordinator.context import Context
-from rankfold.coordinator.plan import Budget
 from rankfold.coordinator.sweeps import Sweep, run_sweep
 from rankfold.methods.int8 import Candidates, choose_rows
 from rankfold.models.checkpoint import Tensors
+from rankfold.planning.plan import Budget
 from rankfold.workers import remap as rows_step
-from rankfold.workers.remap import Rows, rows_of
+from rankfold.workers.remap import FactorRows, rows_of
 from rankfold.workers.sweep import Observe
-from rankfold.workers.task import LayerTask, Share
+from rankfold.workers.task import Choice, LayerTask
 from rankfold.workers.worker import Worker
 
 
@@ -42,12 +42,12 @@ def _score_rows(
     run_sweep(context, Sweep("remap", ["label"], observers, collect, weights))
 
 
-def _by_position(rows: Rows, narrow: int) -> Tensor:
+def _by_position(rows: FactorRows, narrow: int) -> Tensor:
     """Standard remapping: the first min(m, n) rows of both factors come first, alike in every matrix."""
     return (torch.arange(rows.count) + 0.5) / narrow
 
 
-def remap(context: Context, budget: Budget, shares: dict[str, Share]) -> None:
+def remap(context: Context, budget: Budget, shares: dict[str, Choice]) -> None:
     plan, keys = context.plan, context.keys
     final, truncated, score_keys = keys.final(budget), keys.fitted(budget), keys.row_scores(budget)
     if not (missing := context.missing(final)):

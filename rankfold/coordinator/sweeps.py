@@ -40,7 +40,7 @@ def run_sweep(context: Context, job: Sweep) -> None:
         pool.send_all(
             sweep.start_gradients,
             depth,
-            pool.share(checkpoint.head()),
+            pool.share(checkpoint.load(checkpoint.head()).tensors),
             job.streams,
             context.plan.recipe,
             seed,

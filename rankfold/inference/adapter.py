@@ -9,12 +9,12 @@ from lm_eval.api.model import TemplateLM
 from lm_eval.models.utils import handle_stop_sequences, normalize_gen_kwargs, postprocess_generated_text
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
-from rankfold.coordinator.engine import Engine
-from rankfold.coordinator.generate import Prompt, Stop, generate
-from rankfold.coordinator.plan import DEFAULT_LENGTH
-from rankfold.coordinator.scoring import likelihoods
+from rankfold.cluster.engine import Engine
+from rankfold.data.windows import DEFAULT_LENGTH
 from rankfold.errors import InputError
-from rankfold.inference.subject import Subject
+from rankfold.inference.generation import Prompt, Stop, generate
+from rankfold.inference.model_handle import ModelHandle
+from rankfold.inference.scoring import likelihoods
 from rankfold.workers.generation import Sampling
 from rankfold.workers.scoring import Likelihood
 
@@ -34,10 +34,10 @@ def _sampling(settings: dict[str, Any]) -> Sampling:
 
 
 class StreamedLM(TemplateLM):  # type: ignore[misc]
-    def __init__(self, engine: Engine, subject: Subject) -> None:
+    def __init__(self, engine: Engine, handle: ModelHandle) -> None:
         super().__init__()
-        self._engine, self._subject, self.tokenizer = engine, subject, subject.tokenizer
-        self.max_length = subject.structure.context or DEFAULT_LENGTH
+        self._engine, self._handle, self.tokenizer = engine, handle, handle.tokenizer
+        self.max_length = handle.structure.context or DEFAULT_LENGTH
         if self.prefix_token_id is None:
             raise InputError("--tasks: the harness needs a tokenizer with a BOS or EOS token")
         self._prefix = self.tokenizer.decode(self.prefix_token_id)
@@ -53,7 +53,7 @@ class StreamedLM(TemplateLM):  # type: ignore[misc]
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **kwargs: Any) -> list[int]:
         special = not string.startswith(self._prefix) if add_special_tokens is None else add_special_tokens
-        return self._subject.checked(self.tokenizer.encode(string, add_special_tokens=special, verbose=False))
+        return self._handle.checked(self.tokenizer.encode(string, add_special_tokens=special, verbose=False))
 
     def _loglikelihood_tokens(
         self, requests: list[tuple[Any, list[int], list[int]]], **kwargs: Any
@@ -67,8 +67,8 @@ class StreamedLM(TemplateLM):  # type: ignore[misc]
                 )
             tokens = (context or [self.prefix_token_id]) + continuation
             cut.append((tuple(tokens[-self.max_length - 1 :]), len(continuation)))
-        engine, subject = self._engine, self._subject
-        return engine.persist(lambda: likelihoods(engine, subject.checkpoint, subject.structure, cut))
+        engine, handle = self._engine, self._handle
+        return engine.persist(lambda: likelihoods(engine, handle.checkpoint, handle.structure, cut))
 
     def loglikelihood_rolling(self, requests: list[Instance], disable_tqdm: bool = False) -> list[float]:
         texts = [
@@ -84,7 +84,7 @@ class StreamedLM(TemplateLM):  # type: ignore[misc]
         return [sum(score for score, _ in islice(scores, len(text))) for text in texts]
 
     def _stop(self, until: tuple[str, ...]) -> Stop:
-        ends = self._subject.end_tokens
+        ends = self._handle.end_tokens
         # No token is shorter than a byte.
         recent = 2 + max((len(text.encode()) for text in until), default=0)
 
@@ -107,13 +107,13 @@ class StreamedLM(TemplateLM):  # type: ignore[misc]
             tokens = self.tok_encode(request.args[0])[-room:] or [self.prefix_token_id]
             groups[_sampling(settings), tuple(until)].append(Prompt(number, tokens, settings["max_gen_toks"]))
 
-        subject, texts = self._subject, [""] * len(requests)
+        handle, texts = self._handle, [""] * len(requests)
         for (sampling, stops), prompts in groups.items():
             written = generate(
-                self._engine, subject.checkpoint, subject.structure, prompts, sampling, self._stop(stops)
+                self._engine, handle.checkpoint, handle.structure, prompts, sampling, self._stop(stops)
             )
             for prompt, tokens in zip(prompts, written, strict=True):
                 texts[prompt.number] = postprocess_generated_text(
-                    subject.text.decode(tokens), list(stops), None
+                    handle.text.decode(tokens), list(stops), None
                 )
         return texts

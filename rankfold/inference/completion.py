@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from rankfold.coordinator.engine import Engine
-from rankfold.coordinator.generate import Prompt, generate
+from rankfold.cluster.engine import Engine
+from rankfold.data.lines import read_lines
 from rankfold.errors import InputError
-from rankfold.inference.rows import read_lines
-from rankfold.inference.subject import Subject
+from rankfold.inference.generation import Prompt, generate
+from rankfold.inference.model_handle import ModelHandle
 from rankfold.workers.generation import Sampling
 
 # Text, or the messages of a conversation.
@@ -51,13 +51,13 @@ def read_prompts(path: Path) -> list[Question]:
     return [_question(line, place) if as_json else line for place, line in read_lines(path, "--prompts")]
 
 
-def _prompt(subject: Subject, number: int, question: Question, new_tokens: int, chat: bool) -> Prompt:
+def _prompt(handle: ModelHandle, number: int, question: Question, new_tokens: int, chat: bool) -> Prompt:
     try:
-        tokens = subject.checked(subject.text.prompt(question, chat))
-        room = subject.structure.context - len(tokens) if subject.structure.context else new_tokens
+        tokens = handle.checked(handle.text.prompt(question, chat))
+        room = handle.structure.context - len(tokens) if handle.structure.context else new_tokens
         if room < 1:
             raise InputError(
-                f"its {len(tokens)} tokens fill the model's context of {subject.structure.context}"
+                f"its {len(tokens)} tokens fill the model's context of {handle.structure.context}"
             )
     except InputError as error:
         raise InputError(f"prompt {number + 1}: {error}") from None
@@ -66,22 +66,22 @@ def _prompt(subject: Subject, number: int, question: Question, new_tokens: int, 
 
 def complete(
     engine: Engine,
-    subject: Subject,
+    handle: ModelHandle,
     questions: list[Question],
     new_tokens: int,
     sampling: Sampling,
     chat: bool = True,
 ) -> list[Completion]:
     prompts = [
-        _prompt(subject, number, question, new_tokens, chat) for number, question in enumerate(questions)
+        _prompt(handle, number, question, new_tokens, chat) for number, question in enumerate(questions)
     ]
-    ends = subject.end_tokens
+    ends = handle.end_tokens
     written = generate(
-        engine, subject.checkpoint, subject.structure, prompts, sampling, lambda tokens: tokens[-1] in ends
+        engine, handle.checkpoint, handle.structure, prompts, sampling, lambda tokens: tokens[-1] in ends
     )
     return [
-        Completion(question, subject.text.decode(tokens[:-1]), tokens, "eos")
+        Completion(question, handle.text.decode(tokens[:-1]), tokens, "eos")
         if tokens[-1] in ends
-        else Completion(question, subject.text.decode(tokens), tokens, "length")
+        else Completion(question, handle.text.decode(tokens), tokens, "length")
         for question, tokens in zip(questions, written, strict=True)
     ]

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from rankfold.config.section import suggest
+from rankfold.data.lines import read_lines
 from rankfold.errors import InputError
-from rankfold.inference.rows import read_lines
-from rankfold.schema import suggest
 
 Row = dict[str, Any]
 

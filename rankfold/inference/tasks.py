@@ -15,10 +15,10 @@ from typing import Any
 
 import numpy as np
 
-from rankfold.coordinator.engine import Engine
+from rankfold.cluster.engine import Engine
 from rankfold.errors import InputError
 from rankfold.inference.local_tasks import LOCAL_TASKS, local_task
-from rankfold.inference.subject import Subject
+from rankfold.inference.model_handle import ModelHandle
 
 Scores = dict[str, dict[str, float]]
 
@@ -91,12 +91,12 @@ class Tasks:
         with _in_harness(f"load {', '.join(names)}{hint}"):
             self.loaded = manager.load(specs)
 
-    def score(self, engine: Engine, subject: Subject) -> Scores:
+    def score(self, engine: Engine, handle: ModelHandle) -> Scores:
         from lm_eval.evaluator import evaluate
 
         from rankfold.inference.adapter import StreamedLM
 
-        model = StreamedLM(engine, subject)
+        model = StreamedLM(engine, handle)
         random.seed(_SEED)
         np.random.seed(_OTHER_SEED)
         for task in self.loaded["tasks"].values():

@@ -26,7 +26,7 @@ class Shape:
 
 
 @dataclass(frozen=True)
-class Budget:
+class TuckerBudget:
     """What the factors, the core's values and its mask may take together."""
 
     size: int

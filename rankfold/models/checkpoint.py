@@ -1,38 +1,28 @@
 """Reads a safetensors checkpoint one layer at a time, under the model's own tensor names."""
 
 import math
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
+import uuid
+from collections.abc import Callable, Container, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers import PreTrainedModel
 
 from rankfold.errors import InputError
 from rankfold.models.blueprint import Blueprint, layer_path
+from rankfold.models.files import ModelFiles
 from rankfold.models.names import Names
 from rankfold.models.runtime.rankfold_forms import Spec, install_forms
-from rankfold.models.source import Source
+from rankfold.models.tensor_files import DTYPES, Header, read_headers
 
 Tensors = dict[str, Tensor]
-
-_DTYPES = {
-    "F64": torch.float64,
-    "F32": torch.float32,
-    "F16": torch.float16,
-    "BF16": torch.bfloat16,
-    "I64": torch.int64,
-    "I32": torch.int32,
-    "I8": torch.int8,
-    "U8": torch.uint8,
-    "BOOL": torch.bool,
-}
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -47,51 +37,42 @@ class Weights:
 
 
 @dataclass(frozen=True)
-class Header:
-    dtype: str
-    shape: tuple[int, ...]
+class Part:
+    """Tensors that are used together, such as a layer or the head. It is small, and names its checkpoint."""
 
-
-def _open(path: Path) -> Any:
-    try:
-        # The default, mmap, would keep every page that it has read resident.
-        return safe_open(path, "pt", backend="pread")
-    except SafetensorError as error:
-        raise InputError(f"model: {path} is damaged ({error}); fetch it again") from None
+    checkpoint: str
+    names: tuple[str, ...]
+    prefix: str = ""  # taken off the names
 
 
 class Checkpoint:
-    def __init__(self, name: str, trust_remote_code: bool = False, fetch: bool = True) -> None:
+    def __init__(
+        self, name: str, trust_remote_code: bool = False, fetch: bool = True, revision: str | None = None
+    ) -> None:
         """Without `fetch`, absent weights are described from the config, and cannot be read."""
-        self.source = Source(name)
+        self.id = uuid.uuid4().hex  # a worker's copy keeps it
+        self.source = ModelFiles(name, revision)
         self.blueprint = Blueprint.read(self.source.folder, trust_remote_code)
         if self.blueprint.config.get("quantization_config"):
             raise InputError(f"model: {name} is quantised already; start from its float weights")
         self.files = self.source.weight_files() if fetch or self.source.has_weights() else []
-        self._file_of: dict[str, Path] = {}
-        headers = {}
-        for path in self.files:
-            with _open(path) as file:
-                for key in file.keys():  # noqa: SIM118
-                    view = file.get_slice(key)
-                    headers[key], self._file_of[key] = Header(view.get_dtype(), tuple(view.get_shape())), path
-
-        model = self.blueprint.skeleton()
-        install_forms(model, self.blueprint.forms)
-        headers = headers if self.files else self._expected_headers(model)
+        headers = {key: header for path in self.files for key, header in read_headers(path).items()}
+        model = self._skeleton()
+        self.headers = headers = headers if self.files else self._expected_headers(model)
         self.layer_path = layer_path(model)
         self.depth = len(model.get_submodule(self.layer_path))
         self.names = Names(model, list(headers))
         # Of tied tensors only the first is read, and it serves under all their names.
         self.tied = dict(model.all_tied_weights_keys)
-        parts = self.names.parts
+        self._parts = parts = self.names.parts
         for copy, first in list(self.tied.items()):
             if copy in parts and first in parts and not self._same(parts[copy][0], parts[first][0]):
                 del self.tied[copy]  # transformers also leaves such a pair untied
             elif copy in parts:
                 parts.setdefault(first, parts.pop(copy))
+        self._converted = {name for name in parts if self.names.converted(name)}
         self._check(model.state_dict(), headers)
-        self.dtypes = {name: _DTYPES[headers[keys[0]].dtype] for name, keys in parts.items()}
+        self.dtypes = {name: DTYPES[headers[keys[0]].dtype] for name, keys in parts.items()}
         self.sizes = {
             name: sum(math.prod(headers[key].shape) for key in keys) * self.dtypes[name].itemsize
             for name, keys in parts.items()
@@ -109,11 +90,28 @@ class Checkpoint:
             name for name, module in model.named_modules() if module is model.get_input_embeddings()
         )
 
+    def _skeleton(self) -> PreTrainedModel:
+        model = self.blueprint.skeleton()
+        install_forms(model, self.blueprint.forms)
+        return model
+
+    @cached_property
+    def names(self) -> Names:
+        """Holds a model, so it is not pickled, and a worker builds it only if a tensor needs converting."""
+        return Names(self._skeleton(), list(self.headers))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in self.__dict__.items() if name != "names"}
+
+    def is_visible(self) -> bool:
+        """Whether this machine can read the files that the checkpoint was opened on."""
+        return all(file and file.is_visible() for file in {header.file for header in self.headers.values()})
+
     def _expected_headers(self, model: PreTrainedModel) -> dict[str, Header]:
         config = self.blueprint.config.get("text_config", {}) | self.blueprint.config
         stated = getattr(torch, config.get("dtype") or config.get("torch_dtype") or "float32")
-        stated = _DTYPES.get(self.source.dtype_on_hub() or "", stated)
-        codes = {dtype: code for code, dtype in _DTYPES.items()}
+        stated = DTYPES.get(self.source.dtype_on_hub() or "", stated)
+        codes = {dtype: code for code, dtype in DTYPES.items()}
         return {
             name: Header(codes[stated if tensor.is_floating_point() else tensor.dtype], tuple(tensor.shape))
             for name, tensor in model.state_dict().items()
@@ -121,7 +119,7 @@ class Checkpoint:
         }
 
     def _same(self, first: str, second: str) -> bool:
-        return torch.equal(*self._read_stored([first, second]).values())
+        return torch.equal(self.headers[first].read(), self.headers[second].read())
 
     def _check(self, wanted: Tensors, headers: dict[str, Header]) -> None:
         parts = self.names.parts
@@ -133,8 +131,8 @@ class Checkpoint:
                 raise InputError(f"model: {self.source.name} lacks the tensor {name}")
             header = headers[parts[name][0]]
             if (
-                header.dtype not in _DTYPES
-                or _DTYPES[header.dtype].is_floating_point != tensor.is_floating_point()
+                header.dtype not in DTYPES
+                or DTYPES[header.dtype].is_floating_point != tensor.is_floating_point()
             ):
                 raise InputError(f"model: {name} is quantised ({header.dtype}); start from float weights")
             if not self.names.converted(name) and header.shape != tensor.shape:
@@ -142,21 +140,36 @@ class Checkpoint:
                     f"model: {name} has shape {header.shape}, but config.json gives {tuple(tensor.shape)}"
                 )
 
-    def _read_stored(self, keys: Iterable[str]) -> Tensors:
-        by_file = defaultdict(list)
-        for key in keys:
-            by_file[self._file_of[key]].append(key)
-        stored: Tensors = {}
-        for path, group in by_file.items():
-            with _open(path) as file:
-                stored |= {key: file.get_tensor(key) for key in group}
-        return stored
+    def stored(self, part: Part) -> dict[str, Header]:
+        """What the files hold of `part`, under their own keys."""
+        return {
+            key: self.headers[key] for name in part.names for key in self._parts[self.tied.get(name, name)]
+        }
+
+    def assemble(self, part: Part, stored: Tensors) -> Weights:
+        """`part` from the tensors that `stored` names, on whichever device they are."""
+        tensors: Tensors = {}
+        for name in part.names:
+            first = self.tied.get(name, name)
+            converted = first in self._converted
+            tensors |= (
+                self.names.assemble(first, stored) if converted else {name: stored[self._parts[first][0]]}
+            )
+        forms = self.blueprint.forms if part.prefix else {}
+        return Weights(
+            {name.removeprefix(part.prefix): tensor for name, tensor in tensors.items()},
+            {
+                name.removeprefix(part.prefix): spec
+                for name, spec in forms.items()
+                if name.startswith(part.prefix)
+            },
+        )
+
+    def load(self, part: Part) -> Weights:
+        return self.assemble(part, {key: header.read() for key, header in self.stored(part).items()})
 
     def read(self, names: Iterable[str]) -> Tensors:
-        tensors: Tensors = {}
-        for name in names:
-            tensors |= self.names.assemble(name, self._read_stored(self.names.parts[name]))
-        return tensors
+        return self.load(Part(self.id, tuple(names))).tensors
 
     def companions(self) -> dict[str, Path]:
         return self.source.companions(with_code=bool(self.blueprint.code))
@@ -181,17 +194,19 @@ class Checkpoint:
         """The tensors outside the layers."""
         return [name for name in self.sizes if not name.startswith(self.layer_path + ".")]
 
-    def _outer(self, without: str, with_tower: bool = False) -> Tensors:
+    def outer(self, without: str = "", with_tower: bool = False) -> Part:
         names = [name for name in [*self.outer_names(), *self.tied] if name != f"{without}.weight"]
-        names = [name for name in names if with_tower or not name.startswith(self._side_models)]
-        stored = self.read({self.tied.get(name, name) for name in names})
-        return {name: stored[self.tied.get(name, name)] for name in names}
+        return Part(
+            self.id, tuple(name for name in names if with_tower or not name.startswith(self._side_models))
+        )
 
-    def stem(self, with_tower: bool = False) -> Tensors:
-        return self._outer(self._head, with_tower)
+    def stem(self, with_tower: bool = False) -> Part:
+        """What runs before the layers."""
+        return self.outer(self._head, with_tower)
 
-    def head(self) -> Tensors:
-        return self._outer(self._embedding)
+    def head(self) -> Part:
+        """What runs after the layers."""
+        return self.outer(self._embedding)
 
     def kind_of(self, name: str) -> str:
         """What a tensor belongs to, in a user's words."""
@@ -201,23 +216,25 @@ class Checkpoint:
             return "vision tower" if self.blueprint.sees else "other parts"
         return "routed experts" if "experts" in name.split(".") else "other parts"
 
-    def layer(self, index: int) -> Weights:
+    def layer(self, index: int, without: Container[str] = ()) -> Part:
+        """`without` has names within the layer."""
         prefix = self.prefix(index)
-        tensors = self.read(name for name in self.sizes if name.startswith(prefix))
-        forms = {name: spec for name, spec in self.blueprint.forms.items() if name.startswith(prefix)}
-        return Weights(
-            {name.removeprefix(prefix): tensor for name, tensor in tensors.items()},
-            {name.removeprefix(prefix): spec for name, spec in forms.items()},
+        names = (name for name in self.sizes if name.startswith(prefix))
+        return Part(
+            self.id, tuple(name for name in names if name.removeprefix(prefix) not in without), prefix
         )
 
     def layers(self, indices: Iterable[int]) -> Iterator[tuple[int, Weights]]:
-        return read_ahead([(self, index) for index in indices])
+        return read_ahead(lambda index: (index, self.load(self.layer(index))), indices)
 
 
-def read_ahead(order: list[tuple[Checkpoint, int]]) -> Iterator[tuple[int, Weights]]:
-    """Reads each layer while the caller works on the one before it."""
+def read_ahead(read: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+    """Reads each item in a thread, while the caller works on the one before it."""
     with ThreadPoolExecutor(1) as reader:
-        reads = [reader.submit(Checkpoint.layer, *first) for first in order[:1]]
-        for position, (_, index) in enumerate(order):
-            reads += [reader.submit(Checkpoint.layer, *ahead) for ahead in order[position + 1 : position + 2]]
-            yield index, reads.pop(0).result()
+        reads = []
+        for item in items:
+            reads.append(reader.submit(read, item))
+            if len(reads) > 1:
+                yield reads.pop(0).result()
+        if reads:
+            yield reads.pop().result()

@@ -7,12 +7,12 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from rankfold.errors import InputError
 from rankfold.models.blueprint import Blueprint
+from rankfold.models.files import ModelFiles
 from rankfold.models.runtime.rankfold_model import Compressed
-from rankfold.models.source import Source
 
 
 def load(path: str | PathLike[str], trust_remote_code: bool = False, **options: Any) -> PreTrainedModel:
-    source = Source(str(path))
+    source = ModelFiles(str(path))
     blueprint = Blueprint.read(source.folder, trust_remote_code)
     source.weight_files()
     if not blueprint.forms and options.pop("latent_cache", None):

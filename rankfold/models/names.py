@@ -47,8 +47,6 @@ class Names:
     def assemble(self, name: str, stored: dict[str, Tensor]) -> dict[str, Tensor]:
         """The model's tensor `name` from its stored parts, with any others that are split from them."""
         keys = self.parts[name]
-        if not self.converted(name):
-            return {name: stored[keys[0]]}
         converter = deepcopy(self._converters[self._patterns[keys[0]]])
         for key in keys:
             converter.add_tensor(name, key, self._patterns[key], stored[key])

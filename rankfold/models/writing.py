@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +12,9 @@ from transformers import PreTrainedModel
 
 from rankfold.models.blueprint import Blueprint
 from rankfold.models.checkpoint import Checkpoint, Tensors
+from rankfold.models.files import INDEX
 from rankfold.models.runtime.rankfold_forms import Spec
 from rankfold.models.runtime.rankfold_model import ENTRY, FORMAT_VERSION, modelling_files
-from rankfold.models.source import INDEX
 
 
 def to_json(value: Any) -> bytes:
@@ -34,39 +35,52 @@ def _outer_shards(checkpoint: Checkpoint) -> list[list[str]]:
     return shards
 
 
+@dataclass(frozen=True)
+class Shard:
+    file: str
+    sizes: dict[str, int]  # the bytes of each tensor in it
+
+
+def total_size(shards: list[Shard]) -> int:
+    return sum(size for shard in shards for size in shard.sizes.values())
+
+
 class ShardWriter:
-    """Writes a checkpoint that differs from `source` in its layers alone, each in a shard of its own."""
+    """Writes a checkpoint that differs from `source` in its layers alone, each in a shard of its own.
+
+    It keeps nothing between shards, so any process may write any of them, in any order.
+    """
 
     def __init__(self, folder: Path, source: Checkpoint, hub_names: bool = False) -> None:
         self._folder, self._source, self._hub_names = folder, source, hub_names
-        outer = _outer_shards(source)
-        self._written, self._count = 0, len(outer) + source.depth
-        self._file_of: dict[str, str] = {}
-        self.total_size = 0
-        for names in outer:
-            self._write(source.read(names))
+        self._outer = _outer_shards(source)
+        self.outer_count = len(self._outer)
 
-    def _write(self, tensors: Tensors) -> None:
-        self._written += 1
+    def _write(self, number: int, tensors: Tensors) -> Shard:
         tensors = self._source.names.published(tensors) if self._hub_names else tensors
-        path = self._folder / f"model-{self._written:05d}-of-{self._count:05d}.safetensors"
+        count = self.outer_count + self._source.depth
+        path = self._folder / f"model-{number + 1:05d}-of-{count:05d}.safetensors"
         try:
-            save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, path, {"format": "pt"})
+            save_file({name: t.contiguous().cpu() for name, t in tensors.items()}, path, {"format": "pt"})
         except SafetensorError as error:  # such as a full disk
             raise OSError(f"cannot write {path}: {error}") from None
         path.chmod(self._folder.stat().st_mode & 0o666)  # save_file ignores the umask
-        self._file_of |= dict.fromkeys(tensors, path.name)
-        self.total_size += sum(tensor.nbytes for tensor in tensors.values())
+        return Shard(path.name, {name: tensor.nbytes for name, tensor in tensors.items()})
 
-    def write_layer(self, index: int, tensors: Tensors) -> None:
-        self._write({self._source.prefix(index) + name: tensor for name, tensor in tensors.items()})
+    def write_outer(self, number: int) -> Shard:
+        return self._write(number, self._source.read(self._outer[number]))
 
-    def finish(self, files: dict[str, bytes]) -> None:
-        """Adds the index, the source's tokenizer and other files, and `files`."""
+    def write_layer(self, index: int, tensors: Tensors) -> Shard:
+        prefix = self._source.prefix(index)
+        return self._write(self.outer_count + index, {prefix + name: t for name, t in tensors.items()})
+
+    def finish(self, shards: list[Shard], files: dict[str, bytes]) -> None:
+        """Adds the index of `shards`, the source's tokenizer and other files, and `files`."""
         for name, path in self._source.companions().items():
             (self._folder / name).parent.mkdir(exist_ok=True)
             shutil.copyfile(path, self._folder / name)
-        index = {"metadata": {"total_size": self.total_size}, "weight_map": self._file_of}
+        places = {name: shard.file for shard in shards for name in sorted(shard.sizes)}
+        index = {"metadata": {"total_size": total_size(shards)}, "weight_map": places}
         for name, content in (files | {INDEX: to_json(index)}).items():
             (self._folder / name).write_bytes(content)
 

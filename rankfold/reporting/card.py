@@ -3,11 +3,11 @@
 import json
 from typing import Any
 
-from rankfold.report import Report
 from rankfold.reporting.figures import all_rows, scored_on
-from rankfold.reporting.findings import findings, untouched_sentence
 from rankfold.reporting.public import Origin, public_job, with_public_names
 from rankfold.reporting.rendering import render
+from rankfold.reporting.report import Report
+from rankfold.reporting.warnings import untouched_sentence, warnings_of
 
 _LICENCE_FILES = ("licen", "copying", "notice", "use_policy")
 
@@ -38,7 +38,7 @@ def render_card(report: Report, origin: Origin, files: list[str], has_code: bool
         front_matter=_front_matter(report, origin, sees_images),
         rows=all_rows(report),
         scored_on=scored_on,
-        findings=findings(report),
+        warnings=warnings_of(report),
         untouched=untouched_sentence(report.untouched, report.bytes.model_before),
         folder=json.dumps(job["output"], ensure_ascii=False),
         model_class="AutoModelForImageTextToText" if sees_images else "AutoModelForCausalLM",

@@ -5,10 +5,10 @@ from functools import cache, partial
 from pathlib import Path
 
 from rankfold.models.checkpoint import Checkpoint
-from rankfold.report import Report
 from rankfold.reporting.card import render_card
 from rankfold.reporting.page import render_page
 from rankfold.reporting.public import Origin
+from rankfold.reporting.report import Report
 from rankfold.storage.hashing import artifact_key, file_digest
 from rankfold.storage.output import CARD, PAGE, Output
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from rankfold.report import Quality, Report
-from rankfold.units import show_bytes
+from rankfold.config.units import show_bytes
+from rankfold.reporting.report import Quality, Report
 
 
 class Row(NamedTuple):

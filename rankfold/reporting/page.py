@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Sequence
 
-from rankfold.report import Quality, Report
 from rankfold.reporting import figures
 from rankfold.reporting.charts import Chart, Line, draw
-from rankfold.reporting.findings import findings, guards, untouched_sentence
 from rankfold.reporting.public import Origin, public_job, with_public_names
 from rankfold.reporting.rank_map import RankMap, share_kept
 from rankfold.reporting.rendering import render
+from rankfold.reporting.report import Quality, Report
+from rankfold.reporting.warnings import guards, untouched_sentence, warnings_of
 
 _LOGARITHMIC_RATIO = 20
 
@@ -62,7 +62,7 @@ def render_page(report: Report, budgets: list[Report], origin: Origin, brief: bo
         brief=brief,
         job=public_job(report, origin),
         figures=figures,
-        findings=findings(report),
+        warnings=warnings_of(report),
         guards=guards(report),
         untouched=untouched_sentence(report.untouched, report.bytes.model_before),
         map=RankMap.of(report.matrices),

@@ -10,9 +10,9 @@ from typing import Any
 import huggingface_hub
 import yaml
 
-from rankfold.job import Job
-from rankfold.models.source import Source
-from rankfold.report import Report
+from rankfold.config.job import Job
+from rankfold.models.files import ModelFiles
+from rankfold.reporting.report import Report
 
 log = logging.getLogger(__name__)
 
@@ -28,13 +28,13 @@ class Origin:
     licence: dict[str, Any]  # as its own card states it
 
     @classmethod
-    def of(cls, source: Source) -> "Origin":
+    def of(cls, source: ModelFiles) -> "Origin":
         cached = re.search(r"/models--([\w.-]+)/snapshots/[0-9a-f]+$", source.folder.as_posix())
         hub_id = source.name if source.on_hub else cached and cached[1].replace("--", "/")
         return cls(hub_id or source.folder.name, hub_id, _licence(source))
 
 
-def _licence(source: Source) -> dict[str, Any]:
+def _licence(source: ModelFiles) -> dict[str, Any]:
     card = source.folder / "README.md"
     try:
         if source.on_hub and not card.exists():

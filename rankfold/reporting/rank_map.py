@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from rankfold.report import Matrix
+from rankfold.reporting.report import Matrix
 
 
 @dataclass(frozen=True)

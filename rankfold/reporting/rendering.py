@@ -8,7 +8,7 @@ import yaml
 from jinja2 import Environment, PackageLoader, StrictUndefined, select_autoescape
 from markupsafe import Markup, escape
 
-from rankfold.units import show_bytes, show_seconds
+from rankfold.config.units import show_bytes, show_seconds
 
 
 def _code_spans(text: str) -> Markup:

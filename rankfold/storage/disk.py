@@ -74,11 +74,9 @@ class DiskFolder(Folder):
 
     @contextmanager
     def zarr_store(self, subfolder: str) -> Iterator[Any]:
-        from rankfold.storage.arrays import LocalArrays
-
         path = self.path / subfolder
         fresh = not path.exists()
-        yield LocalArrays(path, read_only=not fresh)
+        yield path
         for _, _, files, folder in os.fwalk(path) if fresh and path.exists() else ():
             for name in files:
                 _sync(name, folder)
@@ -90,7 +88,8 @@ class DiskFolder(Folder):
         for name in self.names():
             if name.startswith(TEMPORARY):
                 self.remove(name)
-        path = self.path / f"{TEMPORARY}staging"
+        # A new name each time, so that a worker that outlives its run cannot write into the next one's.
+        path = self.path / f"{TEMPORARY}staging-{uuid.uuid4().hex[:12]}"
         path.mkdir(parents=True)
         try:
             yield path

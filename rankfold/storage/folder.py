@@ -77,17 +77,3 @@ class Folder(ABC):
     @abstractmethod
     def exclusive(self, holder: str) -> AbstractContextManager[None]:
         """Keeps out every other holder. One that dies does not keep its hold."""
-
-
-def is_remote(location: str) -> bool:
-    return location.startswith("s3://")
-
-
-def open_folder(location: str) -> Folder:
-    if is_remote(location):
-        from rankfold.storage.s3 import S3Folder
-
-        return S3Folder(location)
-    from rankfold.storage.disk import DiskFolder
-
-    return DiskFolder(location)

@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -11,8 +11,9 @@ import xxhash
 
 from rankfold.errors import InputError
 from rankfold.storage.disk import DiskFolder
-from rankfold.storage.folder import TEMPORARY, open_folder
+from rankfold.storage.folder import TEMPORARY
 from rankfold.storage.hashing import file_digest
+from rankfold.storage.locations import open_folder
 
 log = logging.getLogger(__name__)
 
@@ -92,9 +93,12 @@ class Output:
         )
 
     @contextmanager
-    def staging(self, key: str, scratch: str | None = None) -> Iterator[Path]:
+    def staging(
+        self, key: str, scratch: str | None = None, digests: Mapping[str, str] = {}
+    ) -> Iterator[Path]:
         """Yields a folder to fill, and then publishes it. An earlier result stays whole until then, and
-        `config.json` comes last, so a half-published folder does not load."""
+        `config.json` comes last, so a half-published folder does not load. `digests` holds, by then, the
+        checksums that the files' writers took."""
         with self.folder.workspace(scratch) as staged:
             yield staged
             self.check()  # hours may have passed since the job began
@@ -103,7 +107,11 @@ class Output:
                 for path in sorted(staged.rglob("*"))
                 if path.is_file()
             }
-            files = {name: file_digest(path) for name, path in paths.items() if name not in REPORTS}
+            files = {
+                name: digests.get(name) or file_digest(path)
+                for name, path in paths.items()
+                if name not in REPORTS
+            }
             earlier = self._manifest()["files"]
             for name in DOCUMENTS:
                 if self.origin_of(name):

@@ -10,15 +10,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 import xxhash
 from torch import Tensor
 
 from rankfold.errors import DamagedArtifactError
-from rankfold.storage.arrays import Array, read_arrays, write_arrays
+from rankfold.storage.arrays import Entry, read_tensors, write_tensors
 from rankfold.storage.folder import retrying
-from rankfold.storage.hashing import tensor_digest
-from rankfold.storage.home import StoreHome
+from rankfold.storage.store_root import StoreRoot
 
 
 @dataclass(frozen=True)
@@ -31,7 +29,7 @@ def _seal(marker: dict[str, Any]) -> str:
     return xxhash.xxh3_64_hexdigest(json.dumps(marker).encode())
 
 
-class Store(StoreHome):
+class Store(StoreRoot):
     def has(self, key: str) -> bool:
         return self.folder.exists(f"artifacts/{key}.json")
 
@@ -39,23 +37,16 @@ class Store(StoreHome):
         name = f"{key}.{uuid.uuid4().hex[:12]}.zarr"
         if not tensors:
             return {"group": None, "arrays": {}}
-        tensors = {array: tensor.cpu().contiguous() for array, tensor in tensors.items()}
         with self.folder.zarr_store(f"artifacts/{name}") as place:
-            write_arrays(place, {array: _to_array(tensor) for array, tensor in tensors.items()})
-        entries = {
-            array: {"dtype": str(tensor.dtype).removeprefix("torch."), "digest": tensor_digest(tensor)}
-            for array, tensor in tensors.items()
-        }
-        return {"group": name, "arrays": entries}
+            return {"group": name, "arrays": write_tensors(place, tensors)}
 
     def write(self, key: str, artifact: Artifact) -> None:
         marker = retrying(lambda: self._write_group(key, artifact.tensors)) | {"facts": artifact.facts}
         self.folder.write(f"artifacts/{key}.json", json.dumps(marker | {"seal": _seal(marker)}).encode())
 
-    def _read_group(self, name: str, arrays: dict[str, dict[str, str]]) -> dict[str, Tensor]:
+    def _read_group(self, name: str, arrays: dict[str, Entry]) -> dict[str, Tensor]:
         with self.folder.zarr_store(f"artifacts/{name}") as place:
-            found = read_arrays(place, arrays)
-        return {array: _checked_tensor(found[array], array, **entry) for array, entry in arrays.items()}
+            return read_tensors(place, arrays)
 
     def read(self, key: str, wanted: Callable[[str], bool] = lambda name: True) -> Artifact:
         try:
@@ -92,18 +83,3 @@ class Store(StoreHome):
                 self.folder.remove(f"artifacts/{key}.json")
                 damaged.append(key)
         return damaged
-
-
-def _to_array(tensor: Tensor) -> Array:
-    """Zarr has no bfloat16."""
-    return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
-
-
-def _checked_tensor(array: Array, name: str, dtype: str, digest: str) -> Tensor:
-    tensor = torch.from_numpy(array)
-    if dtype == "bfloat16":
-        tensor = tensor.view(torch.bfloat16)
-    # Zarr reads a missing chunk as zeros, so only the digest tells.
-    if tensor_digest(tensor) != digest:
-        raise ValueError(f"{name} does not match its checksum")
-    return tensor

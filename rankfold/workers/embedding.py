@@ -11,7 +11,7 @@ def embed_windows(worker: Worker) -> None:
             worker.cache.put(worker.hidden_key(0, batch.sequences), worker.model.embed(batch.tokens))
 
 
-def embed_scene(worker: Worker, row: int, inputs: Tensors | None, key: str | None) -> None:
+def embed_image_sample(worker: Worker, row: int, inputs: Tensors | None, key: str | None) -> None:
     """Without `inputs`, the result is read from the store."""
     if inputs is None:
         assert key is not None

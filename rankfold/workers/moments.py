@@ -11,10 +11,10 @@
 import torch
 from torch import Tensor
 
+from rankfold.config.recipe import Recipe
 from rankfold.methods.products import linear
 from rankfold.models.checkpoint import Tensors
 from rankfold.models.structure import Group
-from rankfold.recipe import Recipe
 from rankfold.workers.statistics import has_gap, is_wide
 from rankfold.workers.streams import opened
 from rankfold.workers.sums import Sums, weighted

@@ -16,7 +16,7 @@ from rankfold.workers.worker import Batch, Worker
 
 
 @dataclass(frozen=True)
-class Rows:
+class FactorRows:
     """A stored tensor whose rows compete for int8: output channels of A or W, or input channels of D."""
 
     tensor: str
@@ -25,12 +25,12 @@ class Rows:
     width: int
 
 
-def rows_of(member: Projection, rank: int | None) -> list[Rows]:
+def rows_of(member: Projection, rank: int | None) -> list[FactorRows]:
     if rank is None:
-        return [Rows(f"{member.name}.weight", int(member.transposed), member.m, member.n)]
+        return [FactorRows(f"{member.name}.weight", int(member.transposed), member.m, member.n)]
     return [
-        Rows(f"{member.name}.left.values", 0, member.m, rank),
-        Rows(f"{member.name}.right.values", 1, member.n, rank),
+        FactorRows(f"{member.name}.left.values", 0, member.m, rank),
+        FactorRows(f"{member.name}.right.values", 1, member.n, rank),
     ]
 
 

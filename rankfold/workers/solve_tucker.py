@@ -5,11 +5,11 @@ from collections import deque
 import torch
 from torch import Tensor
 
+from rankfold.config.recipe import Recipe
 from rankfold.methods import factors, tucker
 from rankfold.methods.whitening import Metric
 from rankfold.models.checkpoint import Tensors
 from rankfold.models.structure import Group
-from rankfold.recipe import Recipe
 from rankfold.workers.encoding import Fitted
 from rankfold.workers.targets import Targets
 from rankfold.workers.worker import Worker
@@ -29,7 +29,7 @@ def tucker_shapes(group: Group, recipe: Recipe, size: int, value_bytes: int) -> 
     assert group.heads is not None
     scales = sum(member.m for member in group.members) * value_bytes * (recipe.balance == "curvature")
     # Each projection's mask ends on a whole byte.
-    budget = tucker.Budget(size - scales - len(group.members), value_bytes, recipe.core)
+    budget = tucker.TuckerBudget(size - scales - len(group.members), value_bytes, recipe.core)
     return budget.candidates(torch.Size([int(_copies(group, recipe).sum()), group.heads.width, group.n]))
 
 

@@ -16,11 +16,11 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor, nn
 
+from rankfold.config.recipe import Recipe
 from rankfold.methods.products import symmetric_product, unpack_gram
 from rankfold.methods.whitening import Damping, Metric, far_moment
 from rankfold.models.checkpoint import Tensors, Weights
 from rankfold.models.structure import Group, Projection
-from rankfold.recipe import Recipe
 from rankfold.workers.sums import Sums, weighted
 from rankfold.workers.sweep import Stream
 from rankfold.workers.worker import Batch, Worker

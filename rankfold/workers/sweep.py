@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rankfold.config.recipe import Recipe
 from rankfold.methods import probes
 from rankfold.models.checkpoint import Tensors, Weights
-from rankfold.recipe import Recipe
 from rankfold.workers.worker import Batch, Worker, is_finite
 
 Stream = Literal["label", "probe"]

@@ -5,17 +5,17 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from rankfold.config.recipe import Recipe
 from rankfold.methods.sizes import Encoding
 from rankfold.models.checkpoint import Weights
 from rankfold.models.structure import Group, Layout, Projection
-from rankfold.recipe import Recipe
 from rankfold.workers.encoding import Encoder, Fitted
 from rankfold.workers.statistics import Statistics
 from rankfold.workers.worker import Worker, is_finite
 
 
 @dataclass(frozen=True)
-class Share:
+class Choice:
     """What the allocation gave one matrix."""
 
     rank: int | None  # None leaves it dense
@@ -34,7 +34,7 @@ class LayerTask:
     samples: int  # the sequences beyond these only judge refinement
     statistics_keys: dict[str, str]
     spectrum_key: str
-    shares: dict[str, Share] = field(default_factory=dict)
+    shares: dict[str, Choice] = field(default_factory=dict)
 
     def statistics(self, worker: Worker, group: Group) -> Statistics:
         return Statistics(worker, self.statistics_keys[group.name], self.recipe)

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rankfold.data.sequences import Extent
 from rankfold.errors import DeviceMemoryError, InputError, RankfoldError
 from rankfold.models.blueprint import Blueprint
 from rankfold.models.checkpoint import Tensors, Weights
-from rankfold.models.sequences import Extent
 from rankfold.models.streaming import StreamedModel
 from rankfold.storage.store import Artifact, Store
 from rankfold.workers.activations import Activations

@@ -1,0 +1,189 @@
+"""The job: what to compress, how far, on which data and where. docs/jobs.md is the reference."""
+
+import re
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import (
+    BeforeValidator,
+    ByteSize,
+    Field,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from rankfold.config.recipe import METHODS, Method, Precision, Recipe
+from rankfold.config.section import Count, Positive, Section, Text, Texts
+from rankfold.config.sources import Calibration, Evaluation
+
+_KEEP_MEANING = "the share of the targeted weights' bytes that remains: 0.8 removes a fifth"
+
+
+def _share(value: Any) -> float:
+    text = str(value).strip()
+    try:
+        share = round(float(text.removesuffix("%")) / (100 if text.endswith("%") else 1), 12)
+    except ValueError:
+        raise ValueError(f"`{text}` is not a number; write 0.6 or 60%") from None
+    if not 0 < share <= 1:
+        guess = f"; did you mean {share / 100:g} or {share:g}%?" if 1 < share <= 100 else ""
+        raise ValueError(f"{text} is not above 0 and at most 1. It is {_KEEP_MEANING}{guess}")
+    return share
+
+
+Bytes = Annotated[ByteSize, Field(gt=0)]
+
+
+def _recipe(method: Method, precision: Precision, refine: bool, options: dict[str, Any]) -> Recipe:
+    """The method's settings, adapted to `precision` and `refine`, then overridden by `options`."""
+    settings = dict(METHODS[method])
+    if precision != "source":
+        settings["form"] = "low-rank"
+    if precision == "int4" or refine:
+        settings["sequential"] = True
+    return Recipe(**settings | options)
+
+
+class Cluster(Section):
+    workers: Count | None = Field(
+        default=None, description="Default: one per GPU, else 1. More than one starts Ray."
+    )
+    address: Text | None = Field(
+        default=None, description="A running Ray cluster, or `local` for a private one even with one worker."
+    )
+    device: Literal["auto", "cpu", "cuda"] = Field(default="auto", description="What the workers compute on.")
+    memory: Bytes | None = Field(
+        default=None, description="A cap on each worker's host memory, such as 16GB."
+    )
+    scratch: Text | None = Field(
+        default=None, description="The folder where activations spill. Default: the temporary folder."
+    )
+    timeout: Positive = Field(
+        default=120,
+        description="Seconds that the workers may be silent, make no progress, or wait for a free GPU.",
+    )
+
+    @property
+    def is_here(self) -> bool:
+        """Whether the workers run on this machine, in this process or on a private Ray."""
+        return self.address in (None, "local")
+
+
+class Job(Section):
+    foreign_keys: ClassVar[dict[str, str]] = dict.fromkeys(
+        ("ratio", "compression_ratio", "param_ratio", "sparsity"), f"write `keep`, {_KEEP_MEANING}"
+    )
+
+    model: Text = Field(description="A hub id or a folder, with float weights in safetensors files.")
+    revision: Text | None = Field(
+        default=None, description="A branch, tag or commit of a hub model. Default: `main`."
+    )
+    output: Text = Field(description="A new or empty folder, or s3://bucket/prefix.")
+    keep: float | list[float] | None = Field(
+        default=None,
+        description="The share of the targets' bytes that remains, as 0.6 or 60%; or a list of them.",
+    )
+    size: Bytes | None = Field(
+        default=None,
+        description="Instead of `keep`: the most that the output folder may take, as 18GB or 16GiB.",
+    )
+    kv_keep: Annotated[float, BeforeValidator(_share)] | None = Field(
+        default=None, description="The most that a latent KV cache may hold, as a share of the ordinary one."
+    )
+    method: Method = Field(default="auto", description="`auto` suits almost everything.")
+    targets: Texts | None = Field(
+        default=None,
+        description="`all`, `attention`, `mlp`, `qkv` or globs. The default depends on the method.",
+    )
+    exclude: Texts = Field(
+        default=[], description="Like `targets`. What it names stays bit for bit, and is outside the budget."
+    )
+    precision: Precision = Field(
+        default="source", description="How weights are stored. `int4` gives the best quality for the bytes."
+    )
+    refine: bool = Field(default=False, description="Gradient steps on each fitted layer.")
+    options: dict[str, Any] = Field(default={}, description="Overrides of the method's settings.")
+    trust_remote_code: bool = Field(default=False, description="Lets a model's own code run.")
+    calibration: Calibration = Field(description="The text that the compression is fitted to.")
+    evaluation: Evaluation | None = Field(
+        default=Evaluation(), description="The text that both models are scored on. `null` skips it."
+    )
+    store: Text | None = Field(
+        default=None, description="A folder or s3:// prefix for finished work. Default: <output>.store."
+    )
+    cluster: Cluster = Field(default=Cluster(), description="Where the job runs.")
+
+    @field_validator("keep", mode="before")
+    @classmethod
+    def _shares(cls, keep: Any) -> float | list[float] | None:
+        if not isinstance(keep, list | tuple):
+            return None if keep is None else _share(keep)
+        shares = [_share(value) for value in keep]
+        if not shares or len(set(shares)) < len(shares):
+            raise ValueError("a list needs at least one value, and none twice")
+        return shares
+
+    @field_validator("output", "store")
+    @classmethod
+    def _known_place(cls, location: str | None) -> str | None:
+        if location and "://" in location and not re.fullmatch(r"s3://[\w.-]+/.+", location):
+            # The value is not repeated, as it may hold a password.
+            raise ValueError("must be a folder or s3://bucket/prefix; credentials go in the environment")
+        return location
+
+    @field_validator("options")
+    @classmethod
+    def _valid_options(cls, options: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
+        fields = info.data
+        recipe = _recipe(
+            fields.get("method", "auto"),
+            fields.get("precision", "source"),
+            fields.get("refine", False),
+            options,
+        )
+        return recipe.model_dump(include=set(options))
+
+    @model_validator(mode="after")
+    def _one_budget(self) -> Self:
+        if (self.keep is None) == (self.size is None):
+            raise ValueError(f"give exactly one of `keep` ({_KEEP_MEANING}) and `size` (such as 18GB)")
+        return self
+
+    @model_validator(mode="after")
+    def _meaningful_combination(self) -> Self:
+        recipe = self.recipe
+        if self.precision != "source" and recipe.qkv == "tucker":
+            raise ValueError(
+                f"`precision: {self.precision}` rounds rows of matrices, and the sparse Tucker core of "
+                f"`{self.method}` has none; use `method: auto` or `seq-svd`, or `precision: source`"
+            )
+        if self.precision != "source" and self.options.get("form") == "pivot":
+            raise ValueError("the pivot form magnifies rounding errors, so it needs `precision: source`")
+        if self.kv_keep and recipe.qkv == "tucker":
+            raise ValueError(
+                f"`kv_keep` sets the ranks of K and V, which `{self.method}` joins in one tensor"
+            )
+        if self.refine and self.precision == "int4":
+            raise ValueError("`refine` cannot move weights that are rounded to int4; drop one of the two")
+        if (self.refine or self.precision == "int4") and self.options.get("sequential") is False:
+            raise ValueError("`refine` and `precision: int4` work inside the sequential pass; leave it on")
+        return self
+
+    @property
+    def recipe(self) -> Recipe:
+        return _recipe(self.method, self.precision, self.refine, self.options)
+
+    @property
+    def target_patterns(self) -> list[str]:
+        return self.targets or ["attention" if self.method in ("ftc", "seq-svd") else "all"]
+
+    @property
+    def outputs(self) -> list[str]:
+        """One checkpoint's location for each budget."""
+        if isinstance(self.keep, list):
+            return [f"{self.output.rstrip('/')}/keep-{keep}" for keep in self.keep]
+        return [self.output]
+
+    @property
+    def store_location(self) -> str:
+        return self.store or self.output.rstrip("/") + ".store"

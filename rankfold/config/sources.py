@@ -1,0 +1,170 @@
+"""The sections of a job that name its text. See docs/data.md."""
+
+import difflib
+import glob
+import re
+from pathlib import Path
+from typing import Annotated, Any, ClassVar
+
+from pydantic import BeforeValidator, Discriminator, Field, JsonValue, Tag, field_validator
+
+from rankfold.config.section import Count, Natural, Positive, Section, Text
+from rankfold.errors import InputError
+
+SELF = "self"
+HELD_OUT_WINDOWS = 32
+FORMATS = (".txt", ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow")
+# What `datasets` saves beside the rows.
+_METADATA = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}
+
+
+def format_of(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def _visible(folder: Path) -> list[Path]:
+    found = (path for path in folder.rglob("*") if path.is_file())
+    return sorted(p for p in found if not any(part[0] == "." for part in p.relative_to(folder).parts))
+
+
+class DataSource(Section):
+    foreign_keys: ClassVar[dict[str, str]] = {
+        **dict.fromkeys(("dataset", "file", "data", "data_files"), "write `path`"),
+        **dict.fromkeys(("name", "subset"), "write `config`, or `label` for the name in reports"),
+        **dict.fromkeys(("field", "text_column"), "write `column`"),
+        "weight": "only calibration mixes its sources; evaluation scores each on its own",
+    }
+
+    path: Text = Field(description="A file, folder, glob or hub data set. For calibration also `self`.")
+    config: Text | None = Field(default=None, description="The config of a hub data set.")
+    split: Text | None = Field(default=None, description="The split of a hub data set.")
+    column: Text | None = Field(default=None, description="The column that holds the text.")
+    label: Text | None = Field(default=None, description="The name in reports.")
+    images: Text | None = Field(default=None, description="The folder that the rows' image paths start from.")
+    processor: dict[str, JsonValue] = Field(
+        default={}, description="Settings for the model's image processor."
+    )
+
+    @property
+    def name(self) -> str:
+        """In reports and messages."""
+        return self.label or ":".join(filter(None, (self.path, self.config, self.split, self.column)))
+
+    @property
+    def location(self) -> Path:
+        return Path(self.path).expanduser()
+
+    @property
+    def on_hub(self) -> bool:
+        """Whatever looks like a path stays one, so that a typing error does not wait for the network."""
+        path = self.location
+        if (
+            path.exists()
+            or format_of(path) in FORMATS
+            or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", self.path)
+        ):
+            return False
+        return bool(self.config or self.split) or not path.parent.is_dir()
+
+    @property
+    def is_local(self) -> bool:
+        return self.path != SELF and not self.on_hub
+
+    @property
+    def is_data_set(self) -> bool:
+        """Whether `datasets` picks the files, by config and split."""
+        return self.on_hub or (bool(self.config or self.split) and self.location.is_dir())
+
+    def files(self) -> list[Path]:
+        """The files of a local source, in the order in which they are read."""
+        path = self.location
+        if path.is_dir():
+            found = _visible(path)
+            if self.is_data_set:
+                return found
+        elif path.exists():
+            return [path]
+        else:
+            matches = sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
+            found = sorted({file for m in matches for file in (_visible(m) if m.is_dir() else [m])})
+        known = [file for file in found if format_of(file) in FORMATS and file.name not in _METADATA]
+        if path.is_dir() and not known:
+            raise InputError(f"data: the folder {self.path} holds no {', '.join(FORMATS)} file")
+        if not found:
+            near = difflib.get_close_matches(path.name, [file.name for file in path.parent.glob("*")], n=1)
+            advice = f"did you mean {path.with_name(near[0])}?" if near else "check the path"
+            raise InputError(
+                f"data: no file at {self.path} (the working directory is {Path.cwd()}); {advice}"
+            )
+        return known or found
+
+
+class WeightedSource(DataSource):
+    """A source in a calibration mix."""
+
+    weight: Positive = Field(
+        default=1, description="This source's part of the windows, relative to the others."
+    )
+
+
+def as_source(data: str | DataSource) -> DataSource:
+    return DataSource(path=data) if isinstance(data, str) else data
+
+
+def _form(value: Any) -> str:
+    if isinstance(value, list | tuple):
+        return "a list"
+    return "a mapping" if isinstance(value, dict | DataSource) else "a string"
+
+
+# Choosing the form first gives one error for a mistake, not one for each form.
+_String = Annotated[Text, Tag("a string")]
+_Share = Annotated[WeightedSource, Tag("a mapping")]
+_Mix = Annotated[list[Annotated[_String | _Share, Discriminator(_form)]], Field(min_length=1), Tag("a list")]
+_Sources = list[Annotated[_String | Annotated[DataSource, Tag("a mapping")], Discriminator(_form)]]
+Length = Annotated[Count, Field(ge=2)]
+
+
+def _listed(data: Any) -> Any:
+    return data if _form(data) == "a list" else [data]
+
+
+class Calibration(Section):
+    data: Annotated[_String | _Share | _Mix, Discriminator(_form)] = Field(
+        description="A file, folder, glob or hub data set; `self` for text that the model writes; or a list."
+    )
+    samples: Count = Field(default=256, description="The number of windows to draw.")
+    length: Length | None = Field(
+        default=None, description="Tokens in a window. Default: 2048, or the model's context."
+    )
+    seed: Natural = Field(default=0, description="Chooses the windows.")
+
+    @property
+    def sources(self) -> list[WeightedSource]:
+        return [WeightedSource(path=item) if isinstance(item, str) else item for item in _listed(self.data)]
+
+
+class Evaluation(Section):
+    data: Annotated[_Sources, BeforeValidator(_listed)] = Field(
+        default=[],
+        description="One source or a list, each scored on its own. Default: 32 held-out calibration windows.",
+    )
+    samples: Count | None = Field(default=None, description="The first so many windows. Default: all.")
+    length: Length | None = Field(
+        default=None, description="Tokens in a window. Default: `calibration.length`."
+    )
+
+    @field_validator("data")
+    @classmethod
+    def _text_with_own_names(cls, data: list[str | DataSource]) -> list[str | DataSource]:
+        named: dict[str, DataSource] = {}
+        for source in map(as_source, data):
+            if source.path == SELF:
+                raise ValueError("`self` is for calibration; leave `data` out to hold some of that text out")
+            if named.setdefault(source.name, source) != source:
+                raise ValueError(f"two sources are named `{source.name}`; give each its own `label`")
+        return data
+
+    @property
+    def sources(self) -> list[DataSource]:
+        return [as_source(item) for item in self.data]

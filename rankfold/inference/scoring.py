@@ -1,0 +1,172 @@
+"""Scores from a checkpoint's files, one layer at a time on the workers."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from rankfold.cluster.digests import ends_key
+from rankfold.cluster.engine import Engine
+from rankfold.config.units import show_bytes
+from rankfold.data.sequences import Sequences
+from rankfold.errors import InputError, RankfoldError
+from rankfold.models.checkpoint import Checkpoint, read_ahead
+from rankfold.models.structure import Structure
+from rankfold.planning.memory import LIBRARIES, SLACK, Workload
+from rankfold.workers import scoring, sweep
+from rankfold.workers.scoring import OWN, REFERENCE, Endings, Likelihood, Tokens
+
+
+@dataclass(frozen=True)
+class Scores:
+    """Means over every predicted token of a corpus, or for accuracy over its questions."""
+
+    perplexity: float
+    accuracy: float | None = None
+    reference_perplexity: float | None = None
+    reference_accuracy: float | None = None
+    kl: float | None = None  # KL(reference ‖ model), in nats
+    top1_agreement: float | None = None
+    drift: list[float] = field(default_factory=list)  # after each layer
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Scoring(Workload):
+    reference: Workload | None = None  # takes its turn in the layers, and is met at the head
+    occupied: int = 0  # by more than the usual libraries, such as the harness and its data
+
+    def reading(self) -> int:
+        return max(super().reading(), self.reference.reading() if self.reference else 0)
+
+    def sweeping(self, tokens: int) -> int:
+        other = self.reference.sweeping(tokens) if self.reference else 0
+        return max(super().sweeping(tokens), other) + self.occupied
+
+    def at_the_head(self, rows: int) -> int:
+        other = self.reference.at_the_head(rows) if self.reference else 0
+        return super().at_the_head(rows) + other + self.occupied
+
+
+def _begin(engine: Engine, workload: _Scoring, dtype: torch.dtype, sequences: Sequences) -> None:
+    cap, on_host = engine.cluster.memory, engine.pool.device == "cpu"
+    resident = max(LIBRARIES, *(host.resident for host in engine.hosts))
+    needed = resident + SLACK + workload.reading() + on_host * workload.working(workload.length, 16)
+    if cap and cap < needed:
+        raise InputError(
+            f"memory: a worker needs {show_bytes(needed)} to score {workload.length} tokens at once with "
+            f"this model, and the cap is {show_bytes(cap)}; raise it, or lower the length"
+        )
+    # A job's batches must not depend on what is resident, or a resumed run would not repeat.
+    occupied = int(resident - LIBRARIES) if on_host and engine.store is None else 0
+    engine.begin(replace(workload, occupied=occupied), dtype, sequences)
+
+
+def _scores(sums: dict[str, Tensor], checkpoints: dict[str, Checkpoint], corpus: str) -> Scores:
+    """`sums` holds a value for each sequence of the corpus; see `workers.scoring.sequence_sums`."""
+    total = {name: values.sum(0) for name, values in sums.items()}
+    perplexity, accuracy = {}, {}
+    for side, checkpoint in checkpoints.items():
+        perplexity[side] = float((total[f"{side} loss"] / total["predicted"]).exp())
+        if not math.isfinite(perplexity[side]):
+            raise RankfoldError(f"the loss of {checkpoint.source.name} on {corpus} is not finite")
+        accuracy[side] = float(total[f"{side} right"] / total["asked"]) if total["asked"] else None
+    if REFERENCE not in checkpoints:
+        return Scores(perplexity[OWN], accuracy[OWN])
+    return Scores(
+        perplexity[OWN],
+        accuracy[OWN],
+        perplexity[REFERENCE],
+        accuracy[REFERENCE],
+        kl=float(total["kl"] / total["predicted"]),
+        top1_agreement=float(total["agreed"] / total["predicted"]),
+        drift=(total["drift"] / total["tokens"]).tolist(),
+    )
+
+
+def score(
+    engine: Engine,
+    checkpoint: Checkpoint,
+    structure: Structure,
+    corpora: dict[str, Sequences],
+    reference: tuple[Checkpoint, Structure] | None = None,
+) -> dict[str, Scores]:
+    """All corpora go through each layer together, and a reference goes in step, so no logits are kept."""
+    pool, sequences = engine.pool, Sequences.join(corpora.values())
+    dtype = engine.compute_dtype(checkpoint.dtype, gradients=False)
+    workload = _Scoring(checkpoint, structure, sequences.length, dtype.itemsize)
+    sides, twins = {OWN: checkpoint}, False
+    if reference:
+        sides[REFERENCE], other_dtype = reference[0], engine.compute_dtype(reference[0].dtype, False)
+        # A compressed model and its source differ in their layers alone, so they can share all else.
+        if twins := ends_key(checkpoint) == ends_key(reference[0]):
+            workload = replace(workload, checkpoint=reference[0])
+        else:
+            workload = replace(
+                workload, reference=Workload(*reference, workload.length, other_dtype.itemsize)
+            )
+    order = sorted((index, side) for side, model in sides.items() for index in range(model.depth))
+
+    with engine.stage("evaluate", len(order)) as advance:
+        _begin(engine, workload, dtype, sequences)
+        if twins:
+            pool.send_all(scoring.add_twin)
+        elif reference:
+            pool.send_all(scoring.add_reference, reference[0].blueprint, other_dtype)
+            engine.embed(reference[0], sequences)
+        layers = read_ahead(lambda at: (at[0], sides[at[1]].load(sides[at[1]].layer(at[0]))), order)
+        for (index, weights), (_, side) in zip(engine.hand_out(layers, advance), order, strict=True):
+            pool.send_all(scoring.forward, side, index, weights, twins and side == REFERENCE)
+        del weights
+        for side in [OWN] if twins else sides:
+            pool.send_all(scoring.load_head, side, pool.share(sides[side].load(sides[side].head()).tensors))
+            pool.settle()
+        depths = {side: model.depth for side, model in sides.items()}
+        rows = [row for shard in pool.fetch(pool.call_all(scoring.sequence_sums, depths)) for row in shard]
+
+    results, start = {}, 0
+    for corpus, part in corpora.items():
+        own = rows[start : (start := start + len(part))]
+        sums = {name: torch.tensor([row[name] for row in own], dtype=torch.float64) for name in own[0]}
+        results[corpus] = _scores(sums, sides, corpus)
+    return results
+
+
+def likelihoods(
+    engine: Engine, checkpoint: Checkpoint, structure: Structure, requests: Sequence[tuple[Tokens, int]]
+) -> list[Likelihood]:
+    """Scores the last n tokens of each (tokens, n). All requests go through each layer together."""
+    # Choices of one token share their input.
+    by_input: defaultdict[Tokens, list[int]] = defaultdict(list)
+    for number, (tokens, count) in enumerate(requests):
+        if count:
+            by_input[tokens[:-1]].append(number)
+    results: list[Likelihood] = [(0.0, True)] * len(requests)
+    if not by_input:
+        return results
+
+    pool, inputs = engine.pool, sorted(by_input, key=len, reverse=True)
+    shards = [inputs[rank :: pool.size] for rank in range(pool.size)]
+    dtype = engine.compute_dtype(checkpoint.dtype, gradients=False)
+    with engine.stage("evaluate", checkpoint.depth, "score requests") as advance:
+        # The longest input sets the workers' limits; then each is given its own.
+        workload = _Scoring(checkpoint, structure, len(inputs[0]), dtype.itemsize)
+        _begin(engine, workload, dtype, Sequences(torch.tensor(inputs[:1])))
+        for rank, shard in enumerate(shards):
+            pool.send(rank, scoring.take_inputs, shard)
+        engine.embed(checkpoint, Sequences(torch.empty(0, 0)))
+        for index, weights in engine.walk(checkpoint, range(checkpoint.depth), advance):
+            pool.send_all(sweep.forward, index, weights, False)
+        head, handles = pool.share(checkpoint.load(checkpoint.head()).tensors), []
+        for rank, shard in enumerate(shards):
+            endings = [
+                Endings(len(tokens), [requests[n][0][-requests[n][1] :] for n in by_input[tokens]])
+                for tokens in shard
+            ]
+            handles.append(pool.call(rank, scoring.continuation_scores, checkpoint.depth, head, endings))
+        for shard, scores in zip(shards, pool.fetch(handles), strict=True):
+            for number, found in zip((n for tokens in shard for n in by_input[tokens]), scores, strict=True):
+                results[number] = found
+    return results

@@ -1,0 +1,92 @@
+"""Where each tensor lies in a safetensors file, so that any range of its bytes can be read.
+
+safetensors reads only along a tensor's axes and into memory of its own, which cannot be pinned or shared.
+"""
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from rankfold.errors import InputError
+
+DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+}
+
+
+def _identity(path: Path) -> tuple[int, int, int]:
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+@dataclass(frozen=True)
+class TensorFile:
+    path: Path
+    identity: tuple[int, int, int]  # size, and the times of the last write and change
+
+    def is_visible(self) -> bool:
+        """Whether this machine has that very file. A copy under the same path may hold other weights."""
+        try:
+            return _identity(self.path) == self.identity and os.access(self.path, os.R_OK)
+        except OSError:
+            return False
+
+    def read_into(self, buffer: Tensor, offset: int) -> None:
+        with self.path.open("rb") as file:
+            file.seek(offset)
+            count = file.readinto(buffer.numpy().data)
+        # Not the change time, which a new link to the file also moves.
+        if count < len(buffer) or _identity(self.path)[:2] != self.identity[:2]:
+            raise InputError(f"model: {self.path} changed while it was in use; run the command again")
+
+
+@dataclass(frozen=True)
+class Header:
+    dtype: str
+    shape: tuple[int, ...]
+    file: TensorFile | None = None  # None for weights that have not been fetched
+    offset: int = 0
+    nbytes: int = 0
+
+    def read_into(self, buffer: Tensor, start: int = 0) -> None:
+        """Fills a byte tensor with this tensor's bytes from `start` on."""
+        assert self.file is not None
+        self.file.read_into(buffer, self.offset + start)
+
+    def view(self, buffer: Tensor) -> Tensor:
+        return buffer[: self.nbytes].view(DTYPES[self.dtype]).view(self.shape)
+
+    def read(self) -> Tensor:
+        buffer = torch.empty(self.nbytes, dtype=torch.uint8)
+        self.read_into(buffer)
+        return self.view(buffer)
+
+
+def read_headers(path: Path) -> dict[str, Header]:
+    try:
+        with safe_open(path, "pt", backend="pread"):  # checks the header against the file
+            file = TensorFile(path, _identity(path))
+    except SafetensorError as error:
+        raise InputError(f"model: {path} is damaged ({error}); fetch it again") from None
+    with path.open("rb") as stream:
+        length = int.from_bytes(stream.read(8), "little")
+        entries = json.loads(stream.read(length))
+    entries.pop("__metadata__", None)
+    headers = {}
+    for key, entry in entries.items():
+        start, stop = entry["data_offsets"]
+        headers[key] = Header(entry["dtype"], tuple(entry["shape"]), file, 8 + length + start, stop - start)
+    return headers

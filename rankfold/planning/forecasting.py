@@ -1,0 +1,93 @@
+"""What `rankfold plan` says of a job."""
+
+from collections import Counter
+from dataclasses import replace
+
+import torch
+
+from rankfold.config.job_file import JobLike, load_job
+from rankfold.config.paths import local_files
+from rankfold.errors import InputError
+from rankfold.methods.sizes import Encoding
+from rankfold.planning import cost
+from rankfold.planning.checks import check_places, disk_problems, expected_resources, resource_problems
+from rankfold.planning.memory import compute_dtype, footprint
+from rankfold.planning.plan import Budget, Plan
+from rankfold.reporting.forecast import Forecast, PlannedOutput
+
+
+def _rank_share(plan: Plan, encoding: Encoding, keep: float) -> float | None:
+    """With the same share of bytes for every matrix; the mean is weighted by size."""
+    kept = 0.0
+    for (m, n), count in Counter((member.m, member.n) for member in plan.matrices.values()).items():
+        room = keep * m * n * encoding.value_bytes
+        rank = int((encoding.factored(m, n, torch.arange(1, min(m, n))) <= room).sum())
+        if not rank and encoding.dense(m, n) > room:
+            return None
+        kept += count * m * n * (1 if encoding.dense(m, n) <= room else rank / min(m, n))
+    return round(kept * encoding.value_bytes / plan.target_bytes, 3)
+
+
+def _planned(plan: Plan, budget: Budget) -> PlannedOutput:
+    targets, plain = cost.stored_targets(plan, budget), Encoding(plan.dtype.itemsize)
+    pivot = plan.job.model_copy(update={"precision": "source"}).recipe.form == "pivot"
+    tensors = plan.model_bytes - plan.target_bytes + targets
+    sparse = plan.recipe.qkv == "tucker" and plan.recipe.core != "dense"
+    return PlannedOutput(
+        output=budget.output,
+        keep=budget.keep,
+        targets=targets,
+        tensors=tensors,
+        resident=None if sparse else tensors,
+        folder=plan.other_bytes + targets,
+        rank_by_precision={
+            "source": _rank_share(plan, replace(plain, pivot=pivot), budget.keep),
+            "remap": _rank_share(plan, plain, plan.remap_bytes(budget) / plan.target_bytes),
+            "int8": _rank_share(plan, replace(plain, rounding="int8"), budget.keep),
+            "int4": _rank_share(plan, replace(plain, rounding="int4"), budget.keep),
+        },
+    )
+
+
+def forecast(job: JobLike) -> Forecast:
+    """Sizes, memory, disk and time of a job, without reading or fetching the weights."""
+    plan = Plan(load_job(job), fetch=False)
+    resources, workers, here = expected_resources(plan)
+    device = "cuda" if resources.host.device_memory else "cpu"
+    needs, problems = (
+        footprint(plan.workload(compute_dtype(device, plan.dtype, True)), resources),
+        resource_problems(plan, resources),
+    )
+    if here:
+        check_places(plan)
+        try:
+            local_files(plan.job)
+        except InputError as error:  # the job may be meant for another machine
+            problems.append(str(error))
+        problems += disk_problems(plan, plan.budgets)
+    speed = cost.H100 if device == "cuda" else cost.cpu_speed()
+    if device == "cpu" and here:  # the workers share this machine's cores
+        speed = speed.shared_by(workers)
+    return Forecast(
+        model=plan.job.model,
+        layers=plan.checkpoint.depth,
+        matrices=len(plan.matrices),
+        model_bytes=plan.model_bytes,
+        target_bytes=plan.target_bytes,
+        untouched=plan.untouched(),
+        outputs=[_planned(plan, budget) for budget in plan.budgets],
+        device=device,
+        workers=workers,
+        assumed=None
+        if here
+        else f"128 GiB of host memory{' and an 80 GiB H100' * (device == 'cuda')} for each worker",
+        device_memory=needs.device,
+        least_device_memory=needs.least_device,
+        host_memory=needs.host,
+        least_host_memory=needs.least_host,
+        scratch=needs.scratch,
+        store=cost.store_bytes(plan),
+        network=cost.network_bytes(plan, workers),
+        seconds=cost.stage_seconds(plan, workers, speed),
+        problems=problems,
+    )

@@ -1,0 +1,250 @@
+"""How much memory a worker's steps need, and so the limits that it works within.
+
+Memory is set by the widest layer, never by depth: activations are a cache that takes whatever is left.
+"""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from rankfold.config.recipe import Precision, Recipe
+from rankfold.methods.products import packed_size
+from rankfold.models.checkpoint import Checkpoint
+from rankfold.models.structure import Group, Structure
+from rankfold.workers.host import Host
+from rankfold.workers.moments import is_anchored, is_corrected
+from rankfold.workers.statistics import is_wide
+from rankfold.workers.sweep import gradient_streams
+from rankfold.workers.worker import Limits
+
+# Python, torch and transformers. Batches are sized against this constant, so that a resumed run repeats.
+LIBRARIES = 450e6
+_LIBRARIES_MARGIN = 40_000_000  # by which they may leave the cache less than planned
+# Kernels paged in, thread stacks and allocator slack.
+SLACK = 130e6
+# Of a machine's or a GPU's memory, the share that we plan with.
+USABLE = 0.8
+# What an allocator that reuses blocks holds beyond the live ones, as a share of them.
+_HOLES = 0.3
+_MICRO_BATCH_TOKENS = {"cpu": 2048, "cuda": 16_384}
+_LOGIT_ROWS = {"cpu": 256, "cuda": 2048}
+
+
+def statistics_bytes(group: Group, recipe: Recipe) -> int:
+    """Of the sums that calibration keeps for a group."""
+    curvature, cross = recipe.output_metric != "none", recipe.allocation == "first-order"
+    values = packed_size(group.n) * (
+        recipe.input_metric and not all(is_wide(m, recipe) for m in group.members)
+    )
+    for member in group.members:
+        wide = is_wide(member, recipe)
+        side = member.m if wide else member.n
+        values += packed_size(side) * (curvature + (wide and recipe.input_metric)) + side**2 * cross
+        values += member.m * curvature + member.n * wide
+    return 4 * values
+
+
+def compute_dtype(device: str, stored: torch.dtype, gradients: bool) -> torch.dtype:
+    """Float16 would lose small gradients, and only recent CPUs are faster in half precision."""
+    if device == "cpu":
+        return torch.float32
+    return torch.bfloat16 if gradients and stored == torch.float16 else stored
+
+
+@dataclass(frozen=True)
+class WorkerResources:
+    """One worker's place."""
+
+    host: Host
+    neighbours: int  # workers on that machine, itself included
+    cap: int | None
+    shard: range
+
+    @property
+    def scratch(self) -> float:
+        return USABLE * self.host.scratch / self.neighbours
+
+
+@dataclass(frozen=True)
+class Workload:
+    """What a pass asks of a worker. Without a recipe it is scoring alone."""
+
+    checkpoint: Checkpoint
+    structure: Structure
+    length: int
+    value_bytes: int  # of the dtype that layers compute in
+    recipe: Recipe | None = None
+    targets: tuple[tuple[Group, ...], ...] = ()
+    precision: Precision = "source"
+    refine: bool = False
+
+    @property
+    def extra_backward(self) -> bool:
+        """Whether gradients of the weights are taken."""
+        return self.precision == "remap" or self.refine
+
+    @property
+    def sweeps_back(self) -> bool:
+        return self.recipe is not None and (self.recipe.needs_backward or self.precision == "remap")
+
+    @property
+    def backward(self) -> bool:
+        return self.sweeps_back or self.refine
+
+    @property
+    def streams(self) -> int:
+        return max(1, len(gradient_streams(self.recipe, self.structure.vocabulary))) if self.recipe else 0
+
+    @property
+    def stored_layer(self) -> int:
+        return max(self.checkpoint.layer_bytes)
+
+    @property
+    def stored_outer(self) -> int:
+        return max(self.checkpoint.sizes[name] for name in self.checkpoint.outer_names())
+
+    def reading(self) -> int:
+        """Host bytes of weights as they come from disk: this layer's and the next one's."""
+        return max(2 * self.stored_layer, self.stored_outer)
+
+    def _layer(self) -> int:
+        return self.structure.layer_values * self.value_bytes
+
+    def sums(self) -> int:
+        recipe = self.recipe
+        if recipe is None or not recipe.needs_statistics:
+            return 0
+        return max(sum(statistics_bytes(group, recipe) for group in groups) for groups in self.targets)
+
+    def moments(self) -> int:
+        if self.recipe is None or not self.recipe.sequential:
+            return 0
+        groups = {group for groups in self.targets for group in groups}
+        return max(4 * (packed_size(g.n) + 2 * g.n * min(g.n, sum(m.m for m in g.members))) for g in groups)
+
+    def per_token(self) -> int:
+        widths = [
+            layout.saved_width + 2 * sum(member.m + member.n for member in layout.projections)
+            if self.backward
+            else 6 * max(member.m + member.n for member in layout.projections)
+            for layout in set(self.structure.layouts)
+        ]
+        return max(widths) * self.value_bytes + 3 * 4 * self.structure.score_heads * self.length
+
+    def sweeping(self, tokens: int) -> int:
+        weights = self._layer() * (1 + 2 * self.extra_backward + bool(self.moments()))
+        return weights + max(int(1.5 * self.sums()), self.moments()) + tokens * self.per_token()
+
+    def at_the_head(self, rows: int) -> int:
+        vocabulary = self.structure.vocabulary
+        return vocabulary * self.structure.width * self.value_bytes + rows * vocabulary * 4 * (
+            4 if self.backward else 3
+        )
+
+    def solving(self) -> int:
+        """Float64 copies of the largest matrix and of its metrics."""
+        recipe, peak = self.recipe, 0
+        if recipe is None:
+            return 0
+        for group in {group for groups in self.targets for group in groups}:
+            for member in group.members:
+                narrow = member.m if is_wide(member, recipe) else member.n
+                values = 8 * narrow**2 + 3 * member.m * member.n
+                # Rounding factorises a reordered copy, and FTC's attention output has three metrics.
+                grams = 4 if self.precision == "int4" else 1 + 2 * is_anchored(group, recipe)
+                grams += recipe.correction_ridge is not None and is_corrected(group, recipe)
+                peak = max(peak, values + grams * member.n**2 * recipe.sequential)
+        return 8 * peak + (2 * self._layer() + self.moments()) * recipe.sequential
+
+    def working(self, tokens: int, rows: int) -> int:
+        """The most that any step needs where it computes."""
+        return max(self.sweeping(tokens), self.at_the_head(rows), self.solving())
+
+    def boundary(self, sequences: int) -> int:
+        """One hidden state of a shard."""
+        return sequences * self.length * self.structure.width * self.value_bytes
+
+
+def object_bytes(workload: Workload, workers: int) -> int:
+    """Room for what is under way between a machine's workers: weights, and each one's partial sums."""
+    sums = max(workload.sums(), workload.moments())
+    return int(100e6) + workload.stored_outer + (workers + 2) * (workload.stored_layer + 2 * sums)
+
+
+def host_allowance(host: Host, cap: int | None, neighbours: int) -> float:
+    return cap or USABLE * host.memory / neighbours
+
+
+def choose_limits(
+    workload: Workload, host: Host, cap: int | None, neighbours: int, halvings: int = 0
+) -> Limits:
+    """`halvings` counts the times that the device has run out of memory."""
+    device = "cuda" if host.device_memory else "cpu"
+    allowance = host_allowance(host, cap, neighbours)
+    room = USABLE * host.device_memory or allowance - LIBRARIES - SLACK - workload.reading()
+    tokens, rows = _MICRO_BATCH_TOKENS[device], _LOGIT_ROWS[device]
+    while tokens > workload.length and workload.sweeping(tokens) > room:
+        tokens //= 2
+    while rows > 16 and workload.at_the_head(rows) > room:
+        rows //= 2
+    tokens, rows = max(tokens >> halvings, workload.length), max(rows >> halvings, 16)
+    working = workload.working(tokens, rows)
+    host_cache = allowance - host.resident - SLACK - workload.reading() - (device == "cpu") * working
+    device_cache = (USABLE * host.device_memory - working) / 4**halvings
+    # Blocks that come and go leave holes between those that stay.
+    return Limits(tokens, rows, max(0, int(device_cache)), max(0, int(0.8 * host_cache)), cap is not None)
+
+
+def held_states(workload: Workload, stride: int) -> int:
+    """The most hidden states that a pass holds, if every `stride`-th layer's input is kept."""
+    depth, recipe = len(workload.structure.layouts), workload.recipe
+    sweep = math.ceil(depth / stride) + stride - 1 + workload.streams if workload.sweeps_back else 1
+    # Teacher and student, and the outputs of their blocks.
+    branches = max(len(layout.branches) for layout in workload.structure.layouts)
+    return max(sweep, 1 + 2 * branches if recipe and recipe.sequential else 1)
+
+
+def choose_stride(workload: Workload, resources: WorkerResources, limits: Limits) -> int:
+    """A GPU recomputes a layer faster than a disk returns it, and a CPU slower."""
+    disk = 0 if resources.host.device_memory else resources.scratch
+    room = limits.device_cache + limits.host_cache + disk
+    leanest, state = (
+        max(1, math.isqrt(len(workload.structure.layouts))),
+        workload.boundary(len(resources.shard)),
+    )
+    return next((k for k in range(1, leanest) if held_states(workload, k) * state <= room), leanest)
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """One worker's peak bytes. The least are what it needs with every activation on disk."""
+
+    device: int
+    host: int
+    scratch: int
+    least_device: int
+    least_host: int
+
+
+def footprint(workload: Workload, resources: WorkerResources) -> Footprint:
+    limits = choose_limits(workload, resources.host, resources.cap, resources.neighbours)
+    activations = held_states(workload, choose_stride(workload, resources, limits)) * workload.boundary(
+        len(resources.shard)
+    )
+    on_device = min(activations, limits.device_cache)
+    on_host = min(activations - on_device, limits.host_cache)
+    tokens = min(limits.micro_batch_tokens, len(resources.shard) * workload.length)
+    working = workload.working(tokens, min(limits.logit_rows, workload.length))
+    gpu = bool(resources.host.device_memory)
+    least_host = int(
+        max(LIBRARIES, resources.host.resident) + SLACK + workload.reading() + (0 if gpu else working)
+    )
+    holes = 0 if limits.capped or gpu else _HOLES * (working + on_host)
+    return Footprint(
+        device=(working + on_device) * gpu,
+        host=int(least_host + on_host + holes),
+        scratch=max(0, activations - on_device - max(0, limits.host_cache - _LIBRARIES_MARGIN)),
+        least_device=working * gpu,
+        least_host=least_host,
+    )

@@ -1,0 +1,195 @@
+"""Everything about a job that follows from its settings and the model's shapes. Bad jobs end here."""
+
+import math
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+
+from rankfold.config.job import Job
+from rankfold.config.units import show_bytes
+from rankfold.data.windows import guard_count, window_length
+from rankfold.errors import InputError
+from rankfold.methods.allocation import Ladder, matmul_multiple
+from rankfold.methods.sizes import INDEX_BYTES, Encoding
+from rankfold.models.checkpoint import Checkpoint
+from rankfold.models.self_check import check_streaming
+from rankfold.models.structure import Group, Projection, find_structure
+from rankfold.models.writing import describing_files
+from rankfold.planning.cache_budget import cache_budget
+from rankfold.planning.memory import Workload
+from rankfold.planning.targets import select_targets
+from rankfold.workers.solve_tucker import tucker_shapes
+
+# Bounds on the JSON in a checkpoint's headers, index, config, manifest and report.
+_TEXT_PER_TENSOR, _TEXT_PER_TARGET, _TEXT_PER_JOB = 320, 2300, 24_000
+
+
+@dataclass(frozen=True)
+class Budget:
+    output: str
+    keep: float
+    size: int  # of the targets
+
+
+class Plan:
+    def __init__(self, job: Job, fetch: bool = True) -> None:
+        """Without `fetch`, weights that are not here yet are taken to be as the config says."""
+        self.job, self.recipe = job, job.recipe
+        self.checkpoint = Checkpoint(job.model, job.trust_remote_code, fetch, job.revision)
+        if self.checkpoint.blueprint.forms:
+            raise InputError(f"model: {job.model} is compressed already; start from the original model")
+        check_streaming(self.checkpoint.blueprint)
+        self.structure = find_structure(self.checkpoint.blueprint)
+        self.targets = select_targets(job, self.structure, self.checkpoint.layer_path)
+        self.length = window_length("calibration.length", job.calibration.length, self.structure)
+        self.guard_windows = guard_count(job)
+
+        dtypes = {self.checkpoint.dtypes[f"{name}.weight"] for name in self.matrices}
+        if len(dtypes) > 1:
+            raise InputError("model: the targets are stored in several dtypes; save the model in one")
+        (self.dtype,) = dtypes
+        rounding = "source" if job.precision == "remap" else job.precision
+        self.encoding = Encoding(self.dtype.itemsize, rounding, self.recipe.form == "pivot")
+        self.target_bytes = (
+            sum(member.m * member.n for member in self.matrices.values()) * self.dtype.itemsize
+        )
+        self.model_bytes = sum(self.checkpoint.sizes.values())
+        self.budgets = list(self._budgets())
+        self._check_reachable()
+        self.cache = None
+        if job.kv_keep:
+            self.cache = cache_budget(job.kv_keep, self.structure, self.checkpoint.layer_path, self.ladders())
+
+    @cached_property
+    def matrices(self) -> dict[str, Projection]:
+        """Every target, by its full name."""
+        return {
+            self.checkpoint.prefix(index) + member.name: member
+            for index, groups in enumerate(self.targets)
+            for group in groups
+            for member in group.members
+        }
+
+    def untouched(self) -> dict[str, int]:
+        """The bytes that are no target, by kind, the largest first."""
+        checkpoint, sizes = self.checkpoint, Counter[str]()
+        projections = {
+            f"{checkpoint.prefix(index)}{member.name}.weight"
+            for index, layout in enumerate(self.structure.layouts)
+            for member in layout.projections
+        }
+        for name, size in checkpoint.sizes.items():
+            if name not in projections:
+                sizes[checkpoint.kind_of(name)] += size
+            elif name.removesuffix(".weight") not in self.matrices:
+                sizes["other projections"] += size
+        return dict(sizes.most_common())
+
+    @cached_property
+    def other_bytes(self) -> int:
+        """All of the output folder but the targets, rounded up."""
+        blueprint = self.checkpoint.blueprint
+        companions = self.checkpoint.companions().values()
+        files = sum(path.stat().st_size for path in companions) + sum(
+            map(len, describing_files(blueprint, {"": {}}).values())
+        )
+        text = (
+            _TEXT_PER_TENSOR * len(self.checkpoint.sizes)
+            + _TEXT_PER_TARGET * len(self.matrices)
+            + _TEXT_PER_JOB
+        )
+        return self.model_bytes - self.target_bytes + files + text
+
+    def _budgets(self) -> Iterator[Budget]:
+        job = self.job
+        if job.size is not None:
+            size = min(job.size - self.other_bytes, self.target_bytes)
+            yield Budget(job.output, size / self.target_bytes, size)
+        elif job.keep is not None:
+            keeps = job.keep if isinstance(job.keep, list) else [job.keep]
+            for output, keep in zip(job.outputs, keeps, strict=True):
+                yield Budget(output, keep, int(keep * self.target_bytes))
+
+    def ladders(self) -> dict[str, Ladder]:
+        floor = 0 if self.recipe.allocation == "uniform" else self.recipe.rank_floor
+        by_shape = {
+            (m, n): Ladder.of(
+                m,
+                n,
+                self.encoding,
+                floor,
+                matmul_multiple(m, n) if self.recipe.round_ranks else 1,
+            )
+            for m, n in {(member.m, member.n) for member in self.matrices.values()}
+        }
+        return {name: by_shape[member.m, member.n] for name, member in self.matrices.items()}
+
+    def workload(self, dtype: torch.dtype) -> Workload:
+        return Workload(
+            self.checkpoint,
+            self.structure,
+            self.length,
+            dtype.itemsize,
+            self.recipe,
+            self.targets,
+            self.job.precision,
+            self.job.refine,
+        )
+
+    def is_tucker(self, group: Group) -> bool:
+        return self.recipe.qkv == "tucker" and group.heads is not None
+
+    @cached_property
+    def _remap_overhead(self) -> int:
+        """The most that scales and indices can take."""
+        return sum(member.m + member.n for member in self.matrices.values()) * (
+            self.dtype.itemsize + INDEX_BYTES
+        )
+
+    def truncation_bytes(self, budget: Budget) -> int:
+        """What the allocator may spend."""
+        return self.remap_bytes(budget) if self.job.precision == "remap" else budget.size
+
+    def remap_bytes(self, budget: Budget) -> int:
+        """Remapping truncates less, and leaves the rest to int8."""
+        wanted = int((self.recipe.remap_keep or (1 + budget.keep) / 2) * self.target_bytes)
+        return max(budget.size, min(wanted, (budget.size - self._remap_overhead) * self.dtype.itemsize))
+
+    def smallest(self) -> int:
+        """The fewest bytes that the targets can take."""
+        size = sum(int(ladder.sizes[-1]) for ladder in self.ladders().values())
+        if self.job.precision == "remap":
+            return min(size, -(-size // self.dtype.itemsize) + self._remap_overhead)
+        if self.recipe.allocation == "uniform":
+            for group in {group for groups in self.targets for group in groups if self.is_tucker(group)}:
+                size = max(size, math.ceil(self._least_tucker_share(group) * self.target_bytes))
+        return size
+
+    def _least_tucker_share(self, group: Group) -> float:
+        value_bytes = self.dtype.itemsize
+        dense = sum(member.m * member.n for member in group.members) * value_bytes
+        least = bisect_left(
+            range(dense), True, key=lambda size: bool(tucker_shapes(group, self.recipe, size, value_bytes))
+        )
+        # Whole ranks can leave each member one short of its share.
+        return (least + sum(member.m + member.n for member in group.members) * value_bytes) / dense
+
+    def _check_reachable(self) -> None:
+        smallest = self.smallest()
+        if self.job.size is not None and self.budgets[0].size < smallest:
+            least = self.other_bytes + smallest
+            raise InputError(
+                f"size: {show_bytes(self.job.size)} is below the smallest checkpoint within reach, "
+                f"{show_bytes(least)} ({least} bytes); raise it, target more, or choose a lower `precision`"
+            )
+        for budget in self.budgets:
+            if budget.size < smallest:
+                least_keep = math.ceil(1e4 * (smallest + 1) / self.target_bytes) / 1e4
+                raise InputError(
+                    f"keep: {budget.keep:g} is below the smallest within reach, {least_keep:g} "
+                    f"({show_bytes(smallest)} of targets); raise it, or choose a lower `precision`"
+                )

@@ -1,0 +1,67 @@
+"""What a job reports about each checkpoint, as `report.json` holds it."""
+
+from typing import Any
+
+from pydantic import BaseModel
+
+
+class Sizes(BaseModel):
+    """Bytes of tensors. `resident` is what the model's tensors take once it is loaded."""
+
+    targets_before: int
+    targets_budget: int
+    targets_after: int
+    model_before: int
+    model_after: int
+    resident: int
+
+
+class Matrix(BaseModel):
+    shape: tuple[int, int]
+    form: str
+    rank: int | None
+    bytes_before: int
+    bytes_after: int
+    damping: float | None = None
+    guard_retries: int = 0
+    refined: bool | None = None
+
+
+class Quality(BaseModel):
+    """On one corpus. `dense` and `compressed` are perplexities."""
+
+    dense: float
+    compressed: float
+    windows: int
+    image_rows: int = 0  # among the windows; they are as long as they come, up to `length`
+    length: int
+    calibration_overlap: float  # the share of this text that was also calibration text
+    kl: float | None = None  # KL(dense ‖ compressed), in nats a token
+    top1_agreement: float | None = None
+    drift: list[float] = []  # each token's ‖compressed − dense‖ / ‖dense‖ after each layer, as a mean
+    dense_accuracy: float | None = None  # where the rows are multiple-choice questions
+    accuracy: float | None = None
+
+
+class Sample(BaseModel):
+    """What each model writes after the same prompt, greedily."""
+
+    prompt: str
+    dense: str
+    compressed: str
+
+
+class Report(BaseModel):
+    output: str
+    job: dict[str, Any]
+    commit: str | None = None  # of a source on the hub
+    recipe: dict[str, Any]
+    keep: float
+    bytes: Sizes
+    untouched: dict[str, int] = {}  # the bytes that are no target, by kind, such as "routed experts"
+    perplexity: dict[str, Quality] = {}
+    samples: list[Sample] = []
+    predicted_kl: float | None = None
+    guards_fired: int
+    seconds: dict[str, float] = {}
+    matrices: dict[str, Matrix]

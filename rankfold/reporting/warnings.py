@@ -1,0 +1,139 @@
+"""What a reader must be told about a result: lost quality and its remedies, guards, untouched weights."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from rankfold.config.units import show_bytes
+from rankfold.reporting.report import Matrix, Quality, Report
+
+# Much quality is lost at this ratio of perplexities, the KL that equals it, or this fall in accuracy.
+_RATIO = 1.5
+_KL = math.log(_RATIO)
+_ACCURACY = 0.1
+_OVERLAP = 0.01
+_PAPERS_SAMPLES, _PAPERS_LENGTH = 256, 2048
+
+
+@dataclass(frozen=True)
+class Warnings:
+    """`losses` and `cautions` are plain text. `remedies` hold no text of the user's, and `code` spans."""
+
+    losses: list[str]
+    remedies: list[str]
+    cautions: list[str]
+
+
+def _loss(quality: Quality) -> str | None:
+    signs = []
+    if (ratio := quality.compressed / quality.dense) >= _RATIO:
+        signs.append(f"perplexity is {ratio:.2f} times the dense model's")
+    elif quality.kl is not None and quality.kl >= _KL:
+        signs.append(f"the KL from the dense model is {quality.kl:.2f} nats a token")
+    before, after = quality.dense_accuracy, quality.accuracy
+    if before is not None and after is not None and round(before - after, 9) >= _ACCURACY:
+        signs.append(f"accuracy fell from {before:.1%} to {after:.1%}")
+    return ", and ".join(signs) or None
+
+
+def _losses(report: Report) -> list[str]:
+    if not report.perplexity and (report.predicted_kl or 0) >= _KL:
+        return [
+            f"Much quality may be lost: nothing was measured, but the allocator estimates a KL of "
+            f"{report.predicted_kl:.2f} nats a token."
+        ]
+    found = {name: _loss(quality) for name, quality in report.perplexity.items()}
+    return [f"Much quality is lost on {name}: {loss}." for name, loss in found.items() if loss]
+
+
+def _budget_remedies(report: Report) -> Iterator[str]:
+    job = report.job
+    budget = "`size`" if job["size"] else "`keep`"
+    truncated = any(matrix.rank is not None for matrix in report.matrices.values())
+    if job["precision"] != "source" and not truncated:
+        finer = "int8" if job["precision"] == "int4" else "source"
+        yield f"`precision: {finer}` and a higher {budget}: nothing is truncated, so rounding is the cause."
+        return
+    if job["precision"] != "int4":
+        needs = ["`method: auto`"] * (report.recipe["qkv"] == "tucker") + ["no `refine`"] * job["refine"]
+        together = f", with {' and '.join(needs)}" if needs else ""
+        yield f"`precision: int4`{together}: it leaves far more of the rank at the same size."
+    yield f"A higher {budget}" + (" or `kv_keep`." if job.get("kv_keep") else ".")
+    if not job["refine"] and job["precision"] != "int4":
+        yield "`refine: true`: it gains a little, and takes much longer."
+
+
+def _method_remedies(job: dict[str, Any]) -> Iterator[str]:
+    if job["method"] != "auto":
+        yield "`method: auto`: at equal precision it loses the least in rankfold's benchmarks."
+    elif job["options"]:
+        yield "The method's own settings, without `options`."
+    if "all" not in (job["targets"] or ["attention" if job["method"] in ("ftc", "seq-svd") else "all"]):
+        yield "`targets: all` at the same total size: each matrix then gives up less."
+
+
+def _data_remedies(job: dict[str, Any]) -> Iterator[str]:
+    calibration = job["calibration"]
+    if calibration["samples"] * (calibration["length"] or _PAPERS_LENGTH) < _PAPERS_SAMPLES * _PAPERS_LENGTH:
+        yield (
+            f"More calibration text: this job drew {calibration['samples']} samples, and the papers draw "
+            f"{_PAPERS_SAMPLES} of {_PAPERS_LENGTH} tokens (`calibration.samples`, `calibration.length`)."
+        )
+    if job["evaluation"] and job["evaluation"]["data"]:
+        yield "Other text of the kind that suffered, in `calibration.data`: a model loses more outside it."
+    if calibration["data"] != "self":
+        yield "For a chat model, conversations in `calibration.data`: rows of `messages`, or `self`."
+
+
+def _asked_damping(matrix: Matrix, recipe: dict[str, Any]) -> float:
+    """A one-shot fit records the damping of its narrow side, which may be the output's."""
+    m, n = matrix.shape
+    if recipe["sequential"] or recipe["output_metric"] == "none":
+        return recipe["input_damping"]
+    if m < n:
+        return recipe["output_damping"]
+    return max(recipe["input_damping"], recipe["output_damping"] * recipe["residual_gap"])
+
+
+def _guards_of(matrix: Matrix, recipe: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    asked = _asked_damping(matrix, recipe)
+    if matrix.guard_retries:
+        end = "the identity metric" if matrix.damping is None else f"damping {matrix.damping:g}"
+        yield "The stability guard refitted", f"retries: {matrix.guard_retries}, ending at {end}"
+    elif matrix.damping is not None and matrix.damping > asked:
+        yield "A failed Cholesky factorisation raised the damping of", f"from {asked:g} to {matrix.damping:g}"
+    if matrix.refined is False:
+        yield "Refinement did not help on held-out windows, and was dropped for", ""
+
+
+def guards(report: Report) -> dict[str, dict[str, str]]:
+    """A sentence for each guard that fired, with the details for each matrix."""
+    fired: dict[str, dict[str, str]] = {}
+    for name, matrix in report.matrices.items():
+        for guard, detail in _guards_of(matrix, report.recipe):
+            fired.setdefault(guard, {})[name] = detail
+    return {
+        f"{guard} {len(found)} {'matrix' if len(found) == 1 else 'matrices'}.": found
+        for guard, found in fired.items()
+    }
+
+
+def warnings_of(report: Report) -> Warnings:
+    losses = _losses(report)
+    remedies = [*_method_remedies(report.job), *_budget_remedies(report), *_data_remedies(report.job)]
+    overlaps = [
+        f"{quality.calibration_overlap:.0%} of {name} is also calibration text, so its perplexity flatters."
+        for name, quality in report.perplexity.items()
+        if quality.calibration_overlap >= _OVERLAP
+    ]
+    return Warnings(losses, remedies if losses else [], [*overlaps, *guards(report)])
+
+
+def untouched_sentence(untouched: dict[str, int], model_bytes: int) -> str:
+    """Empty if nothing is known to be untouched."""
+    kinds = sorted(((size, kind) for kind, size in untouched.items() if size), reverse=True)
+    if not kinds:
+        return ""
+    total, parts = sum(untouched.values()), ", ".join(f"{kind} {show_bytes(size)}" for size, kind in kinds)
+    return f"{total / model_bytes:.1%} of the model ({show_bytes(total)}) is left untouched: {parts}."

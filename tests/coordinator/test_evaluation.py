@@ -1,0 +1,33 @@
+"""What a job measures of its own output, against whole models."""
+
+import pytest
+import torch
+from support.tiny import make_tokenizer, save_model
+from support.whole_model import finish
+
+import rankfold
+
+
+@torch.no_grad()
+def test_drift_and_samples_are_those_of_the_whole_models(job):
+    run = finish(job(method="svd-llm", evaluation={"samples": 3}))
+    tokens, states = run.context.windows.evaluation["held-out"].tokens.long(), []
+    for side, model in zip(("dense", "compressed"), run.models(), strict=True):
+        for sample in run.report.samples:
+            prompt = make_tokenizer()(sample.prompt, return_tensors="pt").input_ids
+            written = model.generate(prompt, max_new_tokens=32, do_sample=False)[0, prompt.shape[1] :]
+            assert getattr(sample, side) == make_tokenizer().decode(written, skip_special_tokens=True)
+        for layer in model.model.layers:
+            layer.register_forward_hook(lambda module, args, output: states.append(output))
+        model(tokens)
+    dense, compressed = torch.stack(states).chunk(2)
+    expected = ((compressed - dense).norm(dim=-1) / dense.norm(dim=-1)).mean((1, 2))
+    assert run.report.perplexity["held-out"].drift == pytest.approx(expected.tolist(), abs=1e-4)
+    assert len(run.report.samples) == 3
+
+
+def test_a_model_that_cannot_write_samples_is_still_scored(job, tmp_path):
+    model = save_model(tmp_path / "model", max_position_embeddings=32)
+    fields = job(model=model, method="svd", evaluation={"samples": 2})
+    (report,) = rankfold.run(fields | {"calibration": fields["calibration"] | {"length": 32}})
+    assert report.samples == [] and report.perplexity["held-out"].kl > 0

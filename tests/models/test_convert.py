@@ -1,0 +1,63 @@
+import pytest
+import torch
+from support.tiny import logits_of, save_model, shard_bytes, tensors_of
+from transformers import AutoModelForCausalLM
+from typer.testing import CliRunner
+
+import rankfold
+from rankfold.cli import app
+
+
+def export(*args):
+    return CliRunner().invoke(app, ["export", *map(str, args)])
+
+
+@pytest.mark.parametrize(
+    ("family", "fields"),
+    [
+        ("llama", {}),
+        ("mixtral", {"method": "svd"}),
+        ("gpt2", {"method": "io-ftc", "options": {"prune_rate": 0.5}}),
+        ("gpt2", {"method": "io-svd", "precision": "remap"}),
+        ("gpt_neox", {"precision": "int4", "keep": 0.1}),
+    ],
+)
+def test_a_dense_export_is_a_stock_checkpoint_with_the_same_logits(job, tmp_path, family, fields):
+    source = save_model(tmp_path / "model", family)
+    rankfold.run(job(model=source, **fields))
+    assert export(tmp_path / "out", tmp_path / "dense", "--dense").exit_code == 0
+    stock = AutoModelForCausalLM.from_pretrained(tmp_path / "dense")
+    assert type(stock).__module__.startswith("transformers.models")
+    assert not list((tmp_path / "dense").glob("*.py"))
+    assert tensors_of(tmp_path / "dense").keys() == tensors_of(source).keys()
+    assert (tmp_path / "dense" / "tokenizer.json").read_bytes() == (source / "tokenizer.json").read_bytes()
+    torch.testing.assert_close(
+        logits_of(stock), logits_of(rankfold.load(tmp_path / "out")), atol=1e-4, rtol=1e-4
+    )
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt_neox"])
+def test_compressed_tensors_loads_an_untruncated_int4_result(job, tmp_path, family):
+    source = save_model(tmp_path / "model", family, intermediate_size=192, attention_bias=True)
+    rankfold.run(job(model=source, precision="int4", keep=0.3, exclude=["layers.1.mlp"]))
+    assert export(tmp_path / "out", tmp_path / "packed").exit_code == 0
+    assert any(name.endswith("weight_packed") for name in tensors_of(tmp_path / "packed"))
+    stock = AutoModelForCausalLM.from_pretrained(tmp_path / "packed")
+    torch.testing.assert_close(
+        logits_of(stock), logits_of(rankfold.load(tmp_path / "out")), atol=1e-4, rtol=1e-4
+    )
+
+
+def test_refusals_name_the_cause_and_change_nothing(job, llama, tmp_path):
+    rankfold.run(job())
+    before = shard_bytes(tmp_path / "out")
+    for args, cause in [
+        ((tmp_path / "out", tmp_path / "new"), "truncated or not in int4"),
+        ((tmp_path / "out", tmp_path / "out", "--dense"), "holds a job's result"),
+        ((tmp_path / "out", llama, "--dense"), "holds other files"),
+        ((llama, tmp_path / "new", "--dense"), "no compressed module"),
+    ]:
+        result = export(*args)
+        assert (result.exit_code, cause in result.stderr) == (2, True), result.stderr
+    assert shard_bytes(tmp_path / "out") == before
+    assert not (tmp_path / "new").exists()

@@ -1,0 +1,1 @@
+"""Tiny models, references and process helpers that the tests share."""

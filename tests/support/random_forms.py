@@ -1,0 +1,116 @@
+"""Tiny compressed checkpoints with random tensors, in any form and without running a job."""
+
+import torch
+from safetensors.torch import save_file
+
+from rankfold.models.blueprint import Blueprint
+from rankfold.models.runtime.rankfold_forms import install_forms, projection_shape
+from rankfold.models.runtime.rankfold_matrices import SparseMatrix
+from rankfold.models.runtime.rankfold_packing import pack_bits
+from rankfold.models.writing import describing_files
+from support.tiny import make_model, random_tokens
+
+GROUPS = {"k_proj": "q_proj", "v_proj": "q_proj", "up_proj": "gate_proj"}
+INT4 = {"type": "int4"}
+# Wide enough for the int8 and int4 kernels, and for a latent of 64 to be smaller.
+WIDE = {"hidden_size": 128, "intermediate_size": 192, "head_dim": 32, "num_key_value_heads": 4}
+
+
+def low_rank(rank=12, **matrices):
+    return lambda name, rows: {"form": "low-rank", "rank": rank} | matrices
+
+
+def pivot(rank=12):
+    return lambda name, rows: {"form": "pivot", "rank": rank}
+
+
+def dense(matrix):
+    return lambda name, rows: {"form": "dense", "matrix": matrix}
+
+
+def tucker(rank=20, head_rank=12):
+    def spec(name, rows):
+        if name not in ("q_proj", "k_proj", "v_proj"):
+            return None
+        core = {"type": "sparse", "count": rows // 16 * head_rank * rank // 2}
+        shape = {"rank": rank, "head_rank": head_rank, "head_width": 16}
+        return {"form": "tucker", "holds_factors": name == "q_proj", "scaled": True, "core": core} | shape
+
+    return spec
+
+
+def int8(axis):
+    return {"type": "int8", "axis": axis}
+
+
+def mixed(axis, count):
+    return {"type": "mixed", "axis": axis, "count": count}
+
+
+@torch.no_grad()
+def randomize(module):
+    for name, tensor in module.state_dict().items():
+        leaf = name.rpartition(".")[2]
+        if leaf == "order":
+            tensor.copy_(torch.randperm(len(tensor)))
+        elif tensor.dtype == torch.int8:
+            tensor.random_(-127, 128)
+        elif tensor.dtype == torch.uint8:
+            tensor.random_(*((6, 10) if leaf == "zeros" else (0, 256)))
+        elif leaf == "scales":
+            size = 1 if hasattr(module, "core") else 0.02 if tensor.ndim == 2 else 0.0015
+            tensor.uniform_(0.5 * size, 1.5 * size)
+        elif leaf == "values":
+            tensor.normal_(std=tensor.shape[1] ** -0.5 if tensor.ndim == 2 else 0.3)
+    for matrix in module.modules():
+        if isinstance(matrix, SparseMatrix):
+            matrix.mask.copy_(pack_bits(torch.randperm(matrix.rows * matrix.columns) < matrix.count, 1))
+    return module
+
+
+def save_compressed(folder, spec_of, family="llama", dtype=torch.float32, **config):
+    """`spec_of(name, rows)` gives the spec of each projection in the layers, or None to leave it."""
+    model = make_model(family, tie_word_embeddings=False, **config).to(dtype).requires_grad_(False)
+    specs = {}
+    for name, module in model.named_modules():
+        leaf, shape = name.rpartition(".")[2], projection_shape(module)
+        if shape and any(map(str.isdigit, name.split("."))) and (spec := spec_of(leaf, shape[0])):
+            specs[name] = spec | {"group": GROUPS.get(leaf, leaf)}
+        elif "norm" in leaf and getattr(module, "weight", None) is not None:
+            module.weight.uniform_(0.5, 1.5)
+    install_forms(model, specs)
+    for name in specs:
+        randomize(model.get_submodule(name))
+    folder.mkdir(exist_ok=True)
+    save_file(model.state_dict(), folder / "model.safetensors", {"format": "pt"})
+    stock = model.config.to_diff_dict() | {"dtype": str(dtype).removeprefix("torch.")}
+    for name, content in describing_files(Blueprint(stock, {}, {}), specs).items():
+        (folder / name).write_bytes(content)
+    return folder
+
+
+def padded_prompts():
+    tokens = random_tokens(3, 9)
+    mask = (torch.arange(9) >= torch.tensor([[0], [3], [7]])).long()
+    return {"input_ids": tokens.masked_fill(mask == 0, 3), "attention_mask": mask}
+
+
+def generate(model, prompts=None, steps=6, **options):
+    return model.generate(
+        **prompts or padded_prompts(),
+        min_new_tokens=steps,
+        max_new_tokens=steps,
+        do_sample=False,
+        return_dict_in_generate=True,
+        output_logits=True,
+        **options,
+    )
+
+
+def assert_same_generation(found, expected):
+    assert torch.equal(found.sequences, expected.sequences)
+    torch.testing.assert_close(found.logits, expected.logits, atol=2e-4, rtol=0)
+
+
+def relative_error(found, expected):
+    return float((found.float() - expected.float()).norm() / expected.float().norm())
