@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test format
+.PHONY: demo test test-gpu format
 
 demo: .venv/installed
 	$(BIN)/rankfold run configs/quickstart.yaml
@@ -14,6 +14,9 @@ test: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+
+test-gpu: .venv/installed-dev
+	RANKFOLD_TEST_GPU=1 $(BIN)/pytest tests/gpu/test_on_gpus.py
 
 format: .venv/installed-dev
 	$(BIN)/ruff check --fix .

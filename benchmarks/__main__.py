@@ -13,7 +13,6 @@ SUITES = {
     "gpu": "every GPU target, and every method in process and on a Ray actor",
     "features": "every command, on a small and a larger model, in process and on Ray",
     "growth": "time and memory at ten times the sequences, layers and text",
-    "traffic": "bytes between workers and serial time, projected to 8 and 64 GPUs",
     "quality": "perplexity of every method",
     "plot": "draws what `quality` measured",
     "scoring": "streamed scoring against a resident model",

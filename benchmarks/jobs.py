@@ -1,6 +1,5 @@
 """One compression job, timed from reading the weights to the exported files, in a fresh store."""
 
-import os
 import time
 from contextlib import ExitStack
 from pathlib import Path
@@ -43,7 +42,7 @@ def _noting_device_peaks(peaks):
 
     def ask_and_close(pool):
         try:
-            peaks.extend(pool.fetch(pool.call_all(_device_peak)))
+            peaks.extend(pool.run(_device_peak))
         finally:
             close(pool)
 
@@ -64,11 +63,7 @@ def time_job(job, folder, further=False, device_cap=None, one_actor=False):
         torch.cuda.set_per_process_memory_fraction(device_cap / torch.cuda.mem_get_info()[1])
     with ExitStack() as stack:
         if one_actor:
-            from rankfold.cluster.ray_session import ray_session
-
-            cores, gpus = len(os.sched_getaffinity(0)), min(1, torch.cuda.device_count())
-            stack.enter_context(ray_session(None, cores, gpus, 2 << 30))
-            job["cluster"] = cluster | {"workers": 1, "address": "auto"}
+            job["cluster"] = cluster | {"workers": 1, "address": "local"}
         if on_ray := one_actor or cluster.get("workers", 1) > 1:
             stack.enter_context(_noting_device_peaks(peaks))
         report, seconds = _timed(job)

@@ -41,10 +41,10 @@ def measure(source, samples, length, repeats, device):
     handle = ModelHandle(source)
     checkpoint, structure, seeded = handle.checkpoint, handle.structure, torch.Generator().manual_seed(0)
     windows = torch.randint(structure.vocabulary, (samples, length), generator=seeded).int()
-    with start_engine(Cluster(workers=1, device=device), handle) as engine:
+    with start_engine(Cluster(workers=1, device=device)) as engine:
         device, dtype = engine.pool.device, engine.compute_dtype(checkpoint.dtype, gradients=False)
         workload = Workload(checkpoint, structure, length, dtype.itemsize)
-        rows = choose_limits(workload, engine.hosts[0], None, 1).micro_batch_tokens // length
+        rows = choose_limits(workload, engine.pool.hosts[0], None, 1).micro_batch_tokens // length
         model = rankfold.load(source, dtype=dtype).to(device)
         sides = {
             "streamed": lambda part: (

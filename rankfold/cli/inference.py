@@ -164,11 +164,11 @@ def generate(
         import_libraries()
         from rankfold.inference.completion import complete, read_prompts
         from rankfold.inference.model_handle import ModelHandle, start_engine
-        from rankfold.workers.generation import Sampling
+        from rankfold.workers.stages.generate import Sampling
 
         questions = [*(prompt or ()), *(read_prompts(prompts) if prompts else ())]
         handle, sampling = ModelHandle(model, trust_remote_code), Sampling(temperature, top_k, top_p, seed)
-        with start_engine(cluster, handle) as engine:
+        with start_engine(cluster) as engine:
             completions = complete(engine, handle, questions, max_new_tokens, sampling, chat)
         if as_json:
             show(True, [asdict(completion) for completion in completions])

@@ -1,28 +1,37 @@
 """One worker in the coordinator's own process. A handle is the value itself."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from rankfold.cluster.pool import Handle, Pool, StateFactory, Step
+from rankfold.cluster.pool import Handle, MakeWorker, Pool, Step
+from rankfold.workers.worker import Worker
 
 
 class InProcessPool(Pool):
-    def __init__(self, make_state: StateFactory, device: str) -> None:
-        super().__init__()
-        self.device, self.nodes = device, ["here"]
-        self._state = make_state(device)
+    def __init__(self, make_worker: MakeWorker, device: str) -> None:
+        self.device, self.nodes, self.hosts = device, ["here"], []
+        self._make_worker = make_worker
+        self._worker: Worker | None = None
 
-    def call(self, rank: int, step: Step, *args: Any) -> Handle:
-        return self._state(step, *args)
+    def start(self) -> None:
+        self._worker = self._make_worker(self.device)
+        # As before any work: pages that an earlier worker touched are not lost to this one.
+        self.hosts = self.hosts or self.run(Worker.host)
 
-    def share(self, value: Any) -> Handle:
-        return value
+    def stop(self) -> None:
+        worker, self._worker = self._worker, None
+        if worker:
+            worker.close()
+
+    def call(self, worker: int, step: Step, *args: Any) -> Handle:
+        assert self._worker is not None
+        return self._worker(step, *args)
+
+    def share(self, value: Any) -> Callable[[], Any]:
+        return lambda: value
+
+    def wait(self, handle: Handle) -> None:
+        pass
 
     def fetch(self, handles: Sequence[Handle]) -> list[Any]:
         return list(handles)
-
-    def first_done(self, handles: Sequence[Handle]) -> int:
-        return 0
-
-    def close(self) -> None:
-        del self._state

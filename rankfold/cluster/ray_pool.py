@@ -1,21 +1,23 @@
-"""Workers as Ray actors, one per GPU, replaced when they die or fall silent."""
+"""Workers as Ray actors, one per GPU. Ray places, starts and watches them."""
 
 import logging
 import os
+import tempfile
 import time
-import uuid
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import ray
 import torch
 from ray.exceptions import ObjectLostError, RayActorError, RayError, RayTaskError
 
-from rankfold.cluster import actor
-from rankfold.cluster.pool import Handle, Pool, StateFactory, Step
+from rankfold.cluster.actor import Actor, send_tensors_as_arrays
+from rankfold.cluster.pool import Handle, MakeWorker, Pool, Step
 from rankfold.cluster.ray_session import ray_session
+from rankfold.cluster.watchdog import Watchdog
 from rankfold.config.job import Cluster
 from rankfold.errors import InputError, RankfoldError, WorkerLostError
 from rankfold.planning.checks import choose_workers
@@ -24,16 +26,7 @@ log = logging.getLogger(__name__)
 
 # Importing torch and transformers on a cold network disk can take this long.
 _START_SECONDS = 60
-
-
-@dataclass
-class _Member:
-    handle: Any
-    name: str
-    node: str = ""
-    steps: int = 0
-    heartbeat: bytes | None = None
-    heard_at: float = field(default_factory=time.monotonic)
+_PULSE_SECONDS = 1.0
 
 
 @contextmanager
@@ -53,162 +46,119 @@ def _own_errors() -> Iterator[None]:
         raise
 
 
+def _get(reference: Any) -> Any:
+    with _own_errors():
+        return ray.get(reference)
+
+
 class RayPool(Pool):
-    def __init__(
-        self, cluster: Cluster, make_state: StateFactory, object_bytes: Callable[[int], int]
-    ) -> None:
-        super().__init__()
-        self._cluster, self._make_state = cluster, make_state
-        self._members: list[_Member] = []
+    def __init__(self, cluster: Cluster, make_worker: MakeWorker) -> None:
+        self._cluster, self._make_worker, self._watchdog = cluster, make_worker, Watchdog(cluster.timeout)
+        self._actors: list[Any] = []
+        self.nodes = []
         with ExitStack() as stack:
-            self.device, workers = choose_workers(cluster, torch.cuda.device_count())
-            gpus = workers * (self.device == "cuda")
-            stack.enter_context(ray_session(cluster.address, workers, gpus, object_bytes(workers)))
-            stack.callback(self._dismiss_all)
-            actor.send_tensors_as_arrays()
-            if cluster.address is not None:
-                self.device, workers = choose_workers(cluster, int(ray.cluster_resources().get("GPU", 0)))
-            self._members = [self._hire() for _ in range(workers)]
-            if absent := self._await_members(self._members):
-                kind = self._resource
-                raise InputError(
-                    f"cluster.workers: {len(absent)} of {workers} workers found no free {kind} in time; the "
-                    f"cluster has {ray.cluster_resources().get(kind, 0):g}. Ask for fewer, or raise "
-                    "`cluster.timeout`"
+            self.device, self._wanted = choose_workers(cluster, torch.cuda.device_count())
+            address = None if cluster.is_here else cluster.address
+            stack.enter_context(ray_session(address, self._wanted, self._wanted * (self.device == "cuda")))
+            send_tensors_as_arrays()
+            if address:
+                self.device, self._wanted = choose_workers(
+                    cluster, int(ray.cluster_resources().get("GPU", 0))
                 )
-            self._arrange()
+            self._folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="rankfold-"))
             self._stack = stack.pop_all()
 
     @property
     def _resource(self) -> str:
         return "GPU" if self.device == "cuda" else "CPU"
 
-    def _hire(self) -> _Member:
-        name = uuid.uuid4().hex
-        resources = {"num_gpus": 1, "num_cpus": 0} if self.device == "cuda" else {"num_cpus": 1}
-        home = os.environ.get("HOME") if self._cluster.address is None else None
-        remote = ray.remote(actor.Actor).options(scheduling_strategy="SPREAD", **resources)
-        return _Member(remote.remote(self._make_state, self.device, name, home), name)
-
-    def _await_members(self, members: list[_Member]) -> list[_Member]:
-        """Returns those that did not start in time. Ray itself would wait for ever, in silence."""
-        waiting = {member.handle.locate.remote(): member for member in members}
-        started, limit = time.monotonic(), self._cluster.timeout
-        while waiting:
-            ready, _ = ray.wait(list(waiting), num_returns=len(waiting), timeout=min(10, limit))
-            for reply in ready:
-                member = waiting.pop(reply)
-                with _own_errors():
-                    member.node, pid = ray.get(reply)
-                member.heard_at = time.monotonic()
-                log.info(
-                    "worker %d is process %d on node %s", self._members.index(member), pid, member.node[:8]
-                )
-            taken = ray.cluster_resources().get(self._resource, 0) - ray.available_resources().get(
-                self._resource, 0
-            )
-            allowance = limit + _START_SECONDS * (taken >= len(self._members))
-            if time.monotonic() - started > allowance:
-                break
-            if waiting:
-                log.info(
-                    "waiting for %d workers, at most %.0f s more",
-                    len(waiting),
-                    started + allowance - time.monotonic(),
-                )
-        return list(waiting.values())
-
-    def _arrange(self) -> None:
-        self.nodes = [member.node for member in self._members]
+    def start(self) -> None:
+        needs = {"num_gpus": 1, "num_cpus": 0} if self.device == "cuda" else {"num_cpus": 1}
+        home = os.environ.get("HOME") if self._cluster.is_here else None
+        actor = Actor.options(scheduling_strategy="SPREAD", **needs)  # type: ignore[attr-defined]
+        self._actors = [actor.remote(self._make_worker, self.device, home) for _ in range(self._wanted)]
+        places = self._locate()
+        if len(places) < self._wanted:
+            self._go_on_with(list(places))
+        self.nodes, addresses, processes = map(list, zip(*map(places.get, self._actors), strict=True))
         cores = {node["NodeID"]: int(node["Resources"].get("CPU", 1)) for node in ray.nodes()}
-        for member in self._members:
-            available = torch.get_num_threads() if self._cluster.address is None else cores[member.node]
-            member.handle.set_threads.remote(max(1, available // self.nodes.count(member.node)))
+        neighbours = Counter(self.nodes)
+        for number, (actor, node) in enumerate(zip(self._actors, self.nodes, strict=True)):
+            log.info("worker %d is process %d on node %s", number, processes[number], node[:8])
+            available = torch.get_num_threads() if self._cluster.is_here else cores[node]
+            actor.set_threads.remote(max(1, available // neighbours[node]))
+        here = set(self.nodes) == {ray.get_runtime_context().get_node_id()}
+        self._join(addresses, self._folder if here else None)
 
-    def _silent(self) -> list[_Member]:
-        now = time.monotonic()
-        for member in self._members:
-            if (heartbeat := actor.last_heartbeat(member.name)) != member.heartbeat:
-                member.heartbeat, member.heard_at = heartbeat, now
-        return [member for member in self._members if now - member.heard_at > self._cluster.timeout]
-
-    def _wait(self, handles: Sequence[Handle], count: int) -> list[Handle]:
+    def _locate(self) -> dict[Any, Any]:
+        """Each actor that starts in time, with its place. Ray itself would wait for ever, in silence."""
+        waiting, places = {actor.locate.remote(): actor for actor in self._actors}, {}
+        started, limit = time.monotonic(), self._cluster.timeout
         while True:
-            ready, _ = ray.wait(
-                list(handles), num_returns=count, timeout=actor.HEARTBEAT_SECONDS, fetch_local=False
+            for reply in ray.wait(list(waiting), num_returns=len(waiting), timeout=min(10, limit))[0]:
+                places[waiting.pop(reply)] = _get(reply)
+            all_, free = (
+                r.get(self._resource, 0) for r in (ray.cluster_resources(), ray.available_resources())
             )
-            if len(ready) == count:
-                return ready
-            if silent := self._silent():
-                rank = self._members.index(silent[0])
-                raise WorkerLostError(f"worker {rank} has not answered for {self._cluster.timeout:g} s")
+            # An actor that has its resources is only slow to import.
+            left = started + limit + _START_SECONDS * (all_ - free > len(places)) - time.monotonic()
+            if not waiting or left < 0:
+                return places
+            log.info("waiting for %d workers, at most %.0f s more", len(waiting), left)
 
-    def call(self, rank: int, step: Step, *args: Any) -> Handle:
-        member = self._members[rank]
-        member.steps += 1
-        return member.handle.run.remote(member.steps - 1, step, *args)
-
-    def share(self, value: Any) -> Handle:
-        return ray.put(value)
-
-    def fetch(self, handles: Sequence[Handle]) -> list[Any]:
-        if handles:
-            self._wait(handles, len(handles))
-        try:
-            with _own_errors():
-                return ray.get(list(handles))
-        except actor.SkippedStepError:
-            self._raise_cause([*self._unchecked, *handles])
-            raise
-
-    def _raise_cause(self, handles: Sequence[Handle]) -> None:
-        """The failure that made a worker skip its steps says whether trying again can help."""
-        self._wait(handles, len(handles))
-        for handle in handles:
-            with suppress(actor.SkippedStepError), _own_errors():
-                ray.get(handle)
-
-    def first_done(self, handles: Sequence[Handle]) -> int:
-        return list(handles).index(self._wait(handles, 1)[0])
-
-    def recover(self) -> None:
-        """Replaces every worker that is gone. If no replacement finds room, its shard moves to the others."""
-        super().recover()
-        replies = {member.handle.locate.remote(): member for member in self._members}
-        lost = []
-        while replies:
-            for member in self._silent():
-                ray.kill(member.handle)
-            for reply in ray.wait(list(replies), timeout=actor.HEARTBEAT_SECONDS)[0]:
-                member = replies.pop(reply)
-                try:
-                    member.node, _ = ray.get(reply)
-                except RayError:
-                    lost.append(member)
-        replacements = []
-        for member in lost:
-            self._dismiss(member)
-            replacements.append(self._hire())
-            self._members[self._members.index(member)] = replacements[-1]
-        for member in self._await_members(replacements):
-            self._dismiss(member)
-            self._members.remove(member)
-            log.warning("found no room for a new worker; %d go on", len(self._members))
-        if not self._members:
+    def _go_on_with(self, started: list[Any]) -> None:
+        if not self.nodes:  # the first group
+            total = ray.cluster_resources().get(self._resource, 0)
+            raise InputError(
+                f"cluster.workers: {self._wanted - len(started)} of {self._wanted} workers found no free "
+                f"{self._resource} in time; the cluster has {total:g}. "
+                "Ask for fewer, or raise `cluster.timeout`"
+            )
+        if not started:
             raise RankfoldError("every worker was lost, and the cluster has no room for new ones")
-        for member in self._members:
-            member.steps = 0
-            member.handle.start_over.remote()
-        self._arrange()
+        log.warning(
+            "found no room for %d of the workers; %d go on", self._wanted - len(started), len(started)
+        )
+        for actor in self._actors:
+            if actor not in started:
+                ray.kill(actor)
+        self._actors, self._wanted = started, len(started)
 
-    def _dismiss(self, member: _Member) -> None:
-        with suppress(RayError):
-            ray.kill(member.handle)
-            actor.forget_heartbeat(member.name)
-
-    def _dismiss_all(self) -> None:
-        for member in self._members:
-            self._dismiss(member)
+    def stop(self) -> None:
+        actors, self._actors = self._actors, []
+        for actor in actors:
+            with suppress(RayError):
+                ray.kill(actor)
 
     def close(self) -> None:
-        self._stack.close()
+        with self._stack:
+            self.stop()
+
+    def call(self, worker: int, step: Step, *args: Any) -> Handle:
+        return self._actors[worker].run.remote(step, *args)
+
+    def share(self, value: Any) -> Callable[[], Any]:
+        return partial(_get, ray.put(value))
+
+    def _as_they_end(self, handles: Sequence[Handle]) -> Iterator[Handle]:
+        pending, asked = list(handles), list[Handle]()
+        self._watchdog.restart(time.monotonic())
+        while pending:
+            ended, pending = ray.wait(pending, timeout=_PULSE_SECONDS, fetch_local=False)
+            yield from ended
+            if ended:
+                self._watchdog.restart(time.monotonic())
+                continue
+            if asked:
+                answered = ray.wait(asked, num_returns=len(asked), timeout=0)[0]
+                self._watchdog.check(time.monotonic(), [_get(a) if a in answered else None for a in asked])
+                if len(answered) < len(asked):
+                    continue
+            asked = [actor.pulse.remote() for actor in self._actors]
+
+    def wait(self, handle: Handle) -> None:
+        list(self._as_they_end([handle]))
+
+    def fetch(self, handles: Sequence[Handle]) -> list[Any]:
+        results = {handle: _get(handle) for handle in self._as_they_end(handles)}
+        return [results[handle] for handle in handles]

@@ -3,7 +3,6 @@
 import logging
 import os
 import secrets
-import shutil
 import signal
 import site
 import tempfile
@@ -13,30 +12,21 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from unittest.mock import patch
 
-import psutil
 import ray
 from huggingface_hub.constants import HF_HOME
 from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
-from rankfold.config.units import show_bytes
 from rankfold.errors import InputError
 
-log = logging.getLogger(__name__)
-
+# It carries tokens, images and generation's hidden states. What does not fit goes through the disk.
+_OBJECT_STORE_BYTES = 256 << 20
 _QUIET = {"log_to_driver": False, "logging_level": logging.ERROR}
 
 
-def _start_private(home: str, workers: int, gpus: int, object_bytes: int) -> None:
+def _start_private(home: str, workers: int, gpus: int) -> None:
     # By default Ray listens on the routable address and, even with usage statistics off, asks the clouds'
     # metadata servers where it runs. It does not ask if it finds this file, nor without its API server.
     (Path(home) / "ray_bootstrap_config.yaml").write_text("{}")
-    object_bytes = min(object_bytes, psutil.virtual_memory().total // 4)
-    if Path("/dev/shm").is_dir() and shutil.disk_usage("/dev/shm").free < object_bytes:
-        log.warning(
-            "/dev/shm has less than the %s that the workers exchange, so they use the disk, slowly; in a "
-            "container, raise --shm-size",
-            show_bytes(object_bytes),
-        )
     environment = {
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "RAY_USAGE_STATS_ENABLED": "0",
@@ -57,7 +47,7 @@ def _start_private(home: str, workers: int, gpus: int, object_bytes: int) -> Non
             include_dashboard=False,
             num_cpus=workers,
             num_gpus=gpus,
-            object_store_memory=object_bytes,
+            object_store_memory=_OBJECT_STORE_BYTES,
             **_QUIET,
         )
 
@@ -74,7 +64,7 @@ def _own_signal_handler() -> Iterator[None]:
 
 
 @contextmanager
-def ray_session(address: str | None, workers: int, gpus: int, object_bytes: int) -> Iterator[None]:
+def ray_session(address: str | None, workers: int, gpus: int) -> Iterator[None]:
     if ray.is_initialized():  # by the program that called us, which keeps it
         yield
         return
@@ -84,11 +74,11 @@ def ray_session(address: str | None, workers: int, gpus: int, object_bytes: int)
         AuthenticationTokenLoader.instance().reset_cache()
         stack.callback(AuthenticationTokenLoader.instance().reset_cache)
         stack.callback(ray.shutdown)
-        # Steps that waited on a lost worker fail too, and the first failure has been dealt with.
+        # The peers of a failed worker fail too, and the first failure has been dealt with.
         stack.enter_context(patch.dict(os.environ, RAY_IGNORE_UNHANDLED_ERRORS="1"))
         with _own_signal_handler():
             if address is None:
-                _start_private(home, workers, gpus, object_bytes)
+                _start_private(home, workers, gpus)
             else:
                 try:
                     ray.init(address=address, **_QUIET)

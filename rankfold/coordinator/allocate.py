@@ -17,7 +17,7 @@ MakeOffer = Callable[[str, Ladder], Offer]
 
 @dataclass(frozen=True)
 class Allocation:
-    shares: dict[str, Choice]
+    choices: dict[str, Choice]
     predicted_kl: float | None
 
 
@@ -55,19 +55,19 @@ def _compute(context: Context, budget: Budget) -> Artifact:
     plan, make_offer = context.plan, _offer_maker(context)
     highest = _highest_ranks(plan.cache, make_offer) if plan.cache else {}
     offers = [make_offer(name, ladder).up_to(highest.get(name)) for name, ladder in plan.ladders().items()]
-    shares, cost = {}, 0.0
+    choices, cost = {}, 0.0
     rungs = allocation.allocate(offers, plan.truncation_bytes(budget))
     for (name, member), offer, rung in zip(plan.matrices.items(), offers, rungs, strict=True):
         rank = int(offer.ladder.ranks[rung])
-        shares[name] = [rank if rank < min(member.m, member.n) else None, int(offer.ladder.sizes[rung])]
+        choices[name] = [rank if rank < min(member.m, member.n) else None, int(offer.ladder.sizes[rung])]
         cost += float(offer.costs[rung])
     in_kl = plan.recipe.allocation == "kl" and plan.recipe.output_metric != "none"
-    return Artifact(facts={"shares": shares, "predicted_kl": cost if in_kl else None})
+    return Artifact(facts={"shares": choices, "predicted_kl": cost if in_kl else None})
 
 
 def allocate(context: Context, budget: Budget) -> Allocation:
     with context.engine.progress.timed("allocate"):
         facts = context.store.cached(context.keys.allocation(budget), lambda: _compute(context, budget)).facts
     return Allocation(
-        {name: Choice(*share) for name, share in facts["shares"].items()}, facts["predicted_kl"]
+        {name: Choice(*choice) for name, choice in facts["shares"].items()}, facts["predicted_kl"]
     )

@@ -1,9 +1,13 @@
 """What every stage of a running job is given."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
+from rankfold.cluster.embedding import embed
 from rankfold.cluster.engine import Engine
+from rankfold.cluster.pool import Step
 from rankfold.coordinator.keys import Keys
 from rankfold.data.sequences import Sequences
 from rankfold.data.windows import Windows
@@ -20,11 +24,14 @@ class Context:
     windows: Windows
     keys: Keys
 
-    def task(self, index: int, shares: Mapping[str, Choice] | None = None) -> LayerTask:
-        """`shares` is the allocation, by full name."""
+    def task(
+        self, index: int, choices: Mapping[str, Choice] | None = None, staging: Path | None = None
+    ) -> LayerTask:
+        """`choices` is the allocation, by full name."""
         plan, groups, prefix = self.plan, self.plan.targets[index], self.plan.checkpoint.prefix(index)
-        names: Iterable[str] = (member.name for group in groups for member in group.members) if shares else ()
+        names = [member.name for group in groups for member in group.members]
         return LayerTask(
+            checkpoint=plan.checkpoint.id,
             index=index,
             layout=plan.structure.layouts[index],
             groups=groups,
@@ -35,7 +42,8 @@ class Context:
             samples=len(self.windows.calibration),
             statistics_keys={group.name: self.keys.statistics(index, group) for group in groups},
             spectrum_key=self.keys.spectrum(index),
-            shares={name: (shares or {})[prefix + name] for name in names},
+            choices={name: choices[prefix + name] for name in names} if choices else {},
+            staging=staging,
         )
 
     def missing(self, keys: Mapping[int, str]) -> list[int]:
@@ -47,4 +55,20 @@ class Context:
         sequences = Sequences.join(
             [self.windows.calibration, self.windows.guard[: None if with_guard else 0]]
         )
-        return self.engine.begin(self.plan.workload(dtype), dtype, sequences)
+        self.engine.use_model(self.plan.checkpoint, dtype)
+        stride = self.engine.begin(self.plan.workload(dtype), sequences)
+        embed(self.engine, self.plan.checkpoint, sequences)
+        return stride
+
+    def walk(self, indices: Sequence[int]) -> Iterator[int]:
+        """Yields each layer's index when all workers are about to have its weights."""
+        parts = [self.plan.checkpoint.layer(index) for index in indices]
+        return (indices[place] for place in self.engine.feeder.walk(parts))
+
+    def spread(
+        self, stage: str, step: Step, tasks: dict[int, tuple[Any, ...]], label: str | None = None
+    ) -> None:
+        """A stage whose layers are independent, so that each worker takes whole ones."""
+        with self.engine.stage(stage, len(tasks), label) as advance:
+            for index in self.engine.feeder.spread(step, self.plan.checkpoint, tasks):
+                advance(f"layer {index}")

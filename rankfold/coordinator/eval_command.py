@@ -6,12 +6,10 @@ from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
 
-import torch
-
+from rankfold.cluster.digests import model_key
 from rankfold.cluster.engine import Engine
 from rankfold.config.job import Cluster, Job
 from rankfold.config.sources import SELF, DataSource, as_source
-from rankfold.coordinator.keys import model_key
 from rankfold.coordinator.own_samples import job_windows
 from rankfold.data.sequences import Sequences
 from rankfold.data.windows import check_vocabulary, window_length
@@ -19,7 +17,6 @@ from rankfold.errors import InputError
 from rankfold.inference.model_handle import ModelHandle, start_engine
 from rankfold.inference.scoring import score
 from rankfold.inference.tasks import Tasks
-from rankfold.planning.memory import object_bytes
 from rankfold.planning.plan import Plan
 from rankfold.reporting.progress import Progress
 from rankfold.storage.output import Output
@@ -79,21 +76,19 @@ def score_checkpoint(
     handle: ModelHandle, request: EvalRequest, cluster: Cluster, corpora: Corpora | None = None
 ) -> dict[str, Any]:
     corpora = corpora or request.corpora(handle)
-    with start_engine(cluster, handle, *filter(None, [request.reference])) as engine:
+    with start_engine(cluster) as engine:
         return measure(engine, handle, request, corpora)
 
 
 def _held_out(job: Job) -> Corpora:
     """Drawn again as the job drew it. Only text that the model wrote itself needs the store."""
-    plan, store, model = Plan(job), Store(job.store_location), ""
+    plan, store = Plan(job), Store(job.store_location)
     with ExitStack() as stack:
         if any(source.path == SELF for source in job.calibration.sources):
             store.create()
             stack.enter_context(store.exclusive())
-            model = model_key(store, plan.checkpoint)
-        in_flight = partial(object_bytes, plan.workload(torch.float32))
-        engine = stack.enter_context(Engine(job.cluster, store, in_flight, Progress()))
-        return job_windows(plan, engine, store, model).evaluation
+        engine = stack.enter_context(Engine(job.cluster, store, Progress()))
+        return job_windows(plan, engine, store, partial(model_key, store, plan.checkpoint)).evaluation
 
 
 def score_job(job: Job, request: EvalRequest) -> list[dict[str, Any]]:

@@ -6,8 +6,9 @@ from functools import partial
 
 import torch
 
+from rankfold.cluster.digests import model_key
 from rankfold.coordinator.context import Context
-from rankfold.coordinator.keys import model_key, sequences_digest
+from rankfold.coordinator.keys import sequences_digest
 from rankfold.data.windows import check_vocabulary, overlap
 from rankfold.errors import InputError
 from rankfold.inference.generation import Prompt, generate
@@ -16,7 +17,7 @@ from rankfold.models.checkpoint import Checkpoint
 from rankfold.reporting.report import Quality, Sample
 from rankfold.storage.hashing import artifact_key
 from rankfold.storage.store import Artifact
-from rankfold.workers.generation import Sampling
+from rankfold.workers.stages.generate import Sampling
 
 log = logging.getLogger(__name__)
 

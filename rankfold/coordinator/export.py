@@ -1,20 +1,25 @@
 """Export: the source's untouched tensors and the fitted ones, one shard at a time."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from pathlib import Path
 
+from rankfold.cluster.digests import content_digest
+from rankfold.cluster.feeder import in_rounds
 from rankfold.coordinator.allocate import Allocation
 from rankfold.coordinator.context import Context
-from rankfold.coordinator.keys import content_digest
-from rankfold.models.checkpoint import Weights
 from rankfold.models.runtime.rankfold_forms import Spec
 from rankfold.models.structure import Projection
 from rankfold.models.writing import ShardWriter, describing_files, to_json, total_size
 from rankfold.planning.plan import Budget
 from rankfold.reporting.report import Matrix, Report, Sizes
 from rankfold.storage.hashing import artifact_key, file_digest
+from rankfold.storage.locations import is_remote
 from rankfold.storage.output import Output
-from rankfold.workers.encoding import Fitted
+from rankfold.workers.shards import Written
+from rankfold.workers.stages import export as stage
 
 
 def export_key(context: Context, budget: Budget) -> str:
@@ -26,17 +31,20 @@ def is_exported(context: Context, budget: Budget) -> bool:
     return Output(budget.output).holds(export_key(context, budget), partial(content_digest, context.store))
 
 
-def _describe(member: Projection, weights: Weights, notes: dict[str, Any], value_bytes: int) -> Matrix:
-    own = (tensor for name, tensor in weights.tensors.items() if name.startswith(f"{member.name}."))
-    bias = weights.tensors.get(f"{member.name}.bias")
-    spec = weights.forms.get(member.name, {})
+def _describe(name: str, member: Projection, layer: Written, value_bytes: int) -> Matrix:
+    own = [
+        size
+        for key, size in layer.shard.sizes.items()
+        if key.startswith(f"{name}.") and key != f"{name}.bias"
+    ]
+    spec = layer.fitted.weights.forms.get(member.name, {})
     return Matrix(
         shape=(member.m, member.n),
         form=spec.get("form", "dense"),
         rank=spec.get("rank"),
         bytes_before=member.m * member.n * value_bytes,
-        bytes_after=sum(tensor.nbytes for tensor in own) - (0 if bias is None else bias.nbytes),
-        **notes,
+        bytes_after=sum(own),
+        **layer.fitted.notes.get(member.name, {}),
     )
 
 
@@ -47,43 +55,81 @@ def _pruned_entries(member: Projection, spec: Spec) -> int:
     return member.m // spec["head_width"] * spec["head_rank"] * spec["rank"] - spec["core"]["count"]
 
 
-def export(context: Context, budget: Budget, allocation: Allocation) -> None:
-    plan, checkpoint, progress = context.plan, context.plan.checkpoint, context.engine.progress
-    keys, value_bytes = context.keys.final(budget), plan.dtype.itemsize
+@dataclass(frozen=True)
+class Staging:
+    folder: Path
+    digests: dict[str, str]  # of the shards in it
+
+
+@contextmanager
+def staged(context: Context, budget: Budget) -> Iterator[Staging]:
+    """A folder that is published as the output when the block ends."""
+    digests: dict[str, str] = {}
+    output, progress = Output(budget.output), context.engine.progress
+    with progress.timed("export"):
+        with output.staging(export_key(context, budget), context.plan.job.cluster.scratch, digests) as folder:
+            yield Staging(folder, digests)
+        if not is_remote(budget.output):
+            for name, digest in digests.items():  # so that nothing reads the shards again to key them
+                content_digest(context.store, Path(output.folder.location, name), digest)
+
+
+def _write_shards(context: Context, keys: dict[int, str], folder: Path) -> list[Written]:
+    """All the shards, in order. Those that the workers did not write while they fitted are dealt out to the
+    ones that see both the source and the folder. If none does, the coordinator writes them."""
+    engine, checkpoint, pool = context.engine, context.plan.checkpoint, context.engine.pool
+    engine.feeder.open(checkpoint)
+    written = [shard for own in pool.run(stage.written_so_far) for shard in own]
+    layers = sorted(set(range(checkpoint.depth)) - {shard.layer for shard in written})
+    tasks = [*range(ShardWriter(folder, checkpoint).outer_count), *((i, keys.get(i)) for i in layers)]
+    writers = [worker for worker, able in enumerate(pool.run(stage.can_write, checkpoint.id, folder)) if able]
+    with engine.stage("export", len(tasks)) as advance:
+        for own in in_rounds(tasks, writers or [0]):
+            if writers:
+                done = pool.run_each(
+                    stage.export_shard, {w: (checkpoint.id, folder, t) for w, t in own.items()}
+                )
+            else:
+                done = [stage.write_shard(context.store, checkpoint, folder, own[0])]
+            for shard in done:
+                written.append(shard)
+                advance(shard.shard.file)
+    return sorted(written, key=lambda shard: shard.shard.file)
+
+
+def export(context: Context, budget: Budget, allocation: Allocation, staging: Staging) -> None:
+    plan, checkpoint, value_bytes = context.plan, context.plan.checkpoint, context.plan.dtype.itemsize
+    written = _write_shards(context, context.keys.final(budget), staging.folder)
+    staging.digests.update((one.shard.file, one.digest) for one in written)
     forms: dict[str, Spec] = {}
     matrices: dict[str, Matrix] = {}
-    staging = Output(budget.output).staging(export_key(context, budget), plan.job.cluster.scratch)
-    with progress.timed("export"), progress.bar("export", checkpoint.depth) as advance, staging as folder:
-        writer = ShardWriter(folder, checkpoint)
-        shards = [writer.write_outer(number) for number in range(writer.outer_count)]
-        for index, source in checkpoint.layers(range(checkpoint.depth)):
-            fitted = Fitted.of(context.store.read(keys[index])) if index in keys else Fitted()
-            weights, prefix = source | fitted.weights, checkpoint.prefix(index)
-            shards.append(writer.write_layer(index, weights.tensors))
-            forms |= {prefix + name: spec for name, spec in weights.forms.items()}
-            for member in (member for group in plan.targets[index] for member in group.members):
-                notes = fitted.notes.get(member.name, {})
-                matrices[prefix + member.name] = _describe(member, weights, notes, value_bytes)
-            advance(f"layer {index}")
+    for layer in written:
+        if layer.layer is not None:
+            for member in (member for group in plan.targets[layer.layer] for member in group.members):
+                name = checkpoint.prefix(layer.layer) + member.name
+                matrices[name] = _describe(name, member, layer, value_bytes)
+                if spec := layer.fitted.weights.forms.get(member.name):
+                    forms[name] = spec
 
-        pruned = sum(_pruned_entries(plan.matrices[name], spec) for name, spec in forms.items())
-        report = Report(
-            output=budget.output,
-            job=plan.job.model_dump(mode="json"),
-            commit=checkpoint.source.commit,
-            recipe=plan.recipe.model_dump(),
-            keep=budget.keep,
-            bytes=Sizes(
-                targets_before=plan.target_bytes,
-                targets_budget=budget.size,
-                targets_after=sum(matrix.bytes_after for matrix in matrices.values()),
-                model_before=plan.model_bytes,
-                model_after=total_size(shards),
-                resident=total_size(shards) + pruned * value_bytes,
-            ),
-            predicted_kl=allocation.predicted_kl,
-            guards_fired=sum(matrix.guard_retries > 0 for matrix in matrices.values()),
-            matrices=matrices,
-        )
-        files = describing_files(checkpoint.blueprint, forms)
-        writer.finish(shards, files | {"report.json": to_json(report.model_dump())})
+    shards = [one.shard for one in written]
+    pruned = sum(_pruned_entries(plan.matrices[name], spec) for name, spec in forms.items())
+    report = Report(
+        output=budget.output,
+        job=plan.job.model_dump(mode="json"),
+        commit=checkpoint.source.commit,
+        recipe=plan.recipe.model_dump(),
+        keep=budget.keep,
+        bytes=Sizes(
+            targets_before=plan.target_bytes,
+            targets_budget=budget.size,
+            targets_after=sum(matrix.bytes_after for matrix in matrices.values()),
+            model_before=plan.model_bytes,
+            model_after=total_size(shards),
+            resident=total_size(shards) + pruned * value_bytes,
+        ),
+        predicted_kl=allocation.predicted_kl,
+        guards_fired=sum(matrix.guard_retries > 0 for matrix in matrices.values()),
+        matrices=matrices,
+    )
+    files = describing_files(checkpoint.blueprint, forms) | {"report.json": to_json(report.model_dump())}
+    ShardWriter(staging.folder, checkpoint).finish(shards, files)

@@ -7,17 +7,14 @@ adding one orphans no store.
 
 from collections.abc import Iterable
 from dataclasses import fields, is_dataclass
-from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
 
 from rankfold.data.sequences import Sequences
-from rankfold.models.checkpoint import Checkpoint
 from rankfold.models.structure import Group
 from rankfold.planning.plan import Budget, Plan
-from rankfold.storage.hashing import artifact_key, file_digest, tensor_digest
-from rankfold.storage.store import Artifact, Store
+from rankfold.storage.hashing import artifact_key, tensor_digest
 
 _AFTER_FIT = {"remap_rows", "remap_keep"}
 _AFTER_ALLOCATION = _AFTER_FIT | {
@@ -52,21 +49,6 @@ def settings(value: Any, without: Iterable[str] = ()) -> Any:
         for name in defaults.keys() - set(without)
         if name in _ALWAYS or getattr(value, name) != defaults[name]
     }
-
-
-def content_digest(store: Store, path: Path) -> str:
-    """Reads a file again only when it may have changed: no write leaves its change time as it was."""
-    status = path.stat()
-    identity = [str(path.resolve()), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
-    key = artifact_key("digest", file=identity)
-    return store.cached(key, lambda: Artifact(facts={"digest": file_digest(path)})).facts["digest"]
-
-
-def model_key(store: Store, checkpoint: Checkpoint) -> str:
-    blueprint = checkpoint.blueprint
-    code = {name: content.hex() for name, content in blueprint.code.items()}
-    weights = [content_digest(store, path) for path in checkpoint.files]
-    return artifact_key("model", config=blueprint.config, code=code, forms=blueprint.forms, weights=weights)
 
 
 def sequences_digest(sequences: Sequences) -> str:

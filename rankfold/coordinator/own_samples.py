@@ -1,6 +1,6 @@
 """Text that the model writes itself, as calibration data."""
 
-from functools import partial
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from rankfold.inference.generation import Prompt, generate
 from rankfold.planning.plan import Plan
 from rankfold.storage.hashing import artifact_key
 from rankfold.storage.store import Artifact, Store
-from rankfold.workers.generation import Sampling
+from rankfold.workers.stages.generate import Sampling
 
 
 def own_samples(
@@ -41,6 +41,10 @@ def own_samples(
     return store.cached(artifact_key("tokens", model=model_key, settings=settings), sample).tensors["tokens"]
 
 
-def job_windows(plan: Plan, engine: Engine, store: Store, model_key: str) -> Windows:
-    own = partial(own_samples, plan, engine, store, model_key)
+def job_windows(plan: Plan, engine: Engine, store: Store, model_key: Callable[[], str]) -> Windows:
+    """`model_key` reads the weights, so it is called only for `data: self`."""
+
+    def own(tokenizer: Any, sequences: range) -> Tensor:
+        return own_samples(plan, engine, store, model_key(), tokenizer, sequences)
+
     return load_windows(plan.job, plan.checkpoint, plan.structure, own)

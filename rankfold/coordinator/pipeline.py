@@ -2,23 +2,21 @@
 
 from functools import partial
 
-import torch
-
+from rankfold.cluster.digests import model_key, start_digests
 from rankfold.cluster.engine import Engine
 from rankfold.config.job_file import JobLike, load_job
 from rankfold.coordinator.allocate import allocate
 from rankfold.coordinator.calibrate import calibrate, decompose
 from rankfold.coordinator.context import Context
 from rankfold.coordinator.evaluate import evaluate
-from rankfold.coordinator.export import export, is_exported
+from rankfold.coordinator.export import export, is_exported, staged
 from rankfold.coordinator.fit import fit
-from rankfold.coordinator.keys import Keys, model_key, sequences_digest
+from rankfold.coordinator.keys import Keys, sequences_digest
 from rankfold.coordinator.own_samples import job_windows
 from rankfold.coordinator.remap import remap
 from rankfold.coordinator.status_writer import status_writer
 from rankfold.models.writing import to_json
 from rankfold.planning import checks
-from rankfold.planning.memory import object_bytes
 from rankfold.planning.plan import Budget, Plan
 from rankfold.reporting.documents import write_documents
 from rankfold.reporting.progress import Progress
@@ -29,9 +27,14 @@ from rankfold.storage.store import Store
 
 def _prepare(plan: Plan, store: Store, engine: Engine) -> Context:
     with engine.progress.timed("data"):
-        model = model_key(store, plan.checkpoint)
+        wait_for_digests = start_digests(engine, store, plan.checkpoint)
+
+        def model() -> str:
+            wait_for_digests()
+            return model_key(store, plan.checkpoint)
+
         windows = job_windows(plan, engine, store, model)
-    keys = Keys(plan, model, sequences_digest(windows.calibration), sequences_digest(windows.guard))
+        keys = Keys(plan, model(), sequences_digest(windows.calibration), sequences_digest(windows.guard))
     return Context(plan, store, engine, windows, keys)
 
 
@@ -44,10 +47,12 @@ def _compress(context: Context, budget: Budget, finished: list[Report]) -> None:
     calibrate(context)
     decompose(context)
     allocation = allocate(context, budget)
-    fit(context, allocation.shares, context.keys.fitted(budget))
-    if context.plan.job.precision == "remap":
-        remap(context, budget, allocation.shares)
-    export(context, budget, allocation)
+    remapping = context.plan.job.precision == "remap"
+    with staged(context, budget) as staging:
+        fit(context, allocation.choices, context.keys.fitted(budget), None if remapping else staging.folder)
+        if remapping:
+            remap(context, budget, allocation.choices, staging.folder)
+        export(context, budget, allocation, staging)
 
 
 def _judge(context: Context, budget: Budget) -> Report:
@@ -71,11 +76,10 @@ def run(job: JobLike) -> list[Report]:
     with progress.timed("plan"):
         plan, store = checks.checked_plan(job), Store(job.store_location)
     store.create()
-    in_flight = partial(object_bytes, plan.workload(torch.float32))
     with (
         store.exclusive(),
         status_writer(store, progress),
-        Engine(job.cluster, store, in_flight, progress) as engine,
+        Engine(job.cluster, store, progress) as engine,
     ):
         Output(job.output).check_writable()
         context = engine.persist(partial(_prepare, plan, store, engine))

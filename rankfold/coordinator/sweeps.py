@@ -1,62 +1,55 @@
 """A forward sweep and then a backward sweep, as calibration and remapping both need."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Mapping
 
-from rankfold.cluster.pool import Handle
+from rankfold.cluster.pool import Step
 from rankfold.coordinator.context import Context
-from rankfold.workers import sweep
+from rankfold.workers.stages.sweep import GradientKind, backward_layer, forward_layer, start_gradients
 
 
-@dataclass(frozen=True)
-class Sweep:
-    stage: str
-    streams: list[sweep.Stream]  # none: the forward sweep alone is observed
-    observers: dict[int, sweep.Observe]  # of the layers whose sums are wanted
-    collect: Callable[[int], None]  # takes a layer's sums from the workers
-    weights: Callable[[int, Handle], Handle] = lambda index, source: source
-
-
-def run_sweep(context: Context, job: Sweep) -> None:
-    engine, checkpoint = context.engine, context.plan.checkpoint
-    pool, depth, lowest = engine.pool, checkpoint.depth, min(job.observers)
-    if not job.streams:
-        with engine.stage(job.stage, max(job.observers) + 1) as advance:
+def run_sweep(
+    context: Context,
+    stage: str,
+    kinds: list[GradientKind],
+    measuring: Mapping[int, Step],
+    fitted: Mapping[int, str] = {},
+) -> None:
+    """`measuring` has the step for each layer whose sums are wanted. It replaces that layer's backward step,
+    or its forward step if no `kinds` of gradient are wanted. `fitted` has keys of layers to use in place of
+    the source's."""
+    plan, engine, pool = context.plan, context.engine, context.engine.pool
+    depth, lowest = plan.checkpoint.depth, min(measuring)
+    if not kinds:
+        with engine.stage(stage, max(measuring) + 1) as advance:
             context.begin()
-            for index, weights in engine.walk(checkpoint, range(max(job.observers) + 1), advance):
-                pool.send_all(sweep.forward, index, weights, False, job.observers.get(index))
-                if index in job.observers:
-                    job.collect(index)
+            for index in context.walk(range(max(measuring) + 1)):
+                pool.run(measuring[index]) if index in measuring else pool.run(forward_layer, index, False)
+                advance(f"layer {index}")
         return
 
-    with engine.stage(job.stage, 2 * depth - lowest) as advance:
+    with engine.stage(stage, 2 * depth - lowest) as advance:
+        # Only each segment's first input is kept, and the others are computed again on the way back. The last
+        # segment's are all kept, as they are needed first.
         stride = context.begin()
-        # The last segment's inputs are all kept, as they are needed first.
         segments = [range(start, min(start + stride, depth)) for start in range(lowest, depth, stride)]
         kept = {segment.start for segment in segments} | set(segments[-1])
-        for index, weights in engine.walk(checkpoint, range(depth), advance):
-            pool.send_all(sweep.forward, index, job.weights(index, weights), index in kept)
-        seed = context.plan.job.calibration.seed
-        pool.send_all(
-            sweep.start_gradients,
-            depth,
-            pool.share(checkpoint.load(checkpoint.head()).tensors),
-            job.streams,
-            context.plan.recipe,
-            seed,
-        )
+        for index in context.walk(range(depth)):
+            pool.run(forward_layer, index, index in kept, fitted.get(index))
+            advance(f"layer {index}")
+
+        engine.feeder.request(plan.checkpoint.head())
+        pool.run(start_gradients, depth, kinds, plan.recipe, plan.job.calibration.seed)
 
         steps = []
         for segment in reversed(segments):
             steps += [(index, False) for index in segment[:-1] if index + 1 not in kept]
             steps += [(index, True) for index in reversed(segment)]
-        layers = engine.walk(checkpoint, [index for index, _ in steps], lambda unit: None)
-        for (index, weights), (_, backward) in zip(layers, steps, strict=True):
-            weights = job.weights(index, weights)
+        for index, (_, backward) in zip(context.walk([index for index, _ in steps]), steps, strict=True):
             if not backward:
-                pool.send_all(sweep.forward, index, weights, True)
+                pool.run(forward_layer, index, True, fitted.get(index))
                 continue
-            pool.send_all(sweep.backward, index, weights, job.streams, job.observers.get(index))
-            if index in job.observers:
-                job.collect(index)
+            if index in measuring:
+                pool.run(measuring[index])
+            else:
+                pool.run(backward_layer, index, kinds, fitted.get(index))
             advance(f"layer {index}, backward")

@@ -15,8 +15,8 @@ from rankfold.errors import InputError
 from rankfold.inference.generation import Prompt, Stop, generate
 from rankfold.inference.model_handle import ModelHandle
 from rankfold.inference.scoring import likelihoods
-from rankfold.workers.generation import Sampling
-from rankfold.workers.scoring import Likelihood
+from rankfold.workers.stages.generate import Sampling
+from rankfold.workers.stages.score import Likelihood
 
 _NEW_TOKENS = 256
 # Settings that we do not implement, at the values where they do nothing.

@@ -10,7 +10,7 @@ from rankfold.data.lines import read_lines
 from rankfold.errors import InputError
 from rankfold.inference.generation import Prompt, generate
 from rankfold.inference.model_handle import ModelHandle
-from rankfold.workers.generation import Sampling
+from rankfold.workers.stages.generate import Sampling
 
 # Text, or the messages of a conversation.
 Question = str | list[dict[str, Any]]

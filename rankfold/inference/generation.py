@@ -4,22 +4,24 @@ import logging
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, zip_longest
 
 import numpy as np
 import torch
 
 from rankfold.cluster.engine import Engine
-from rankfold.cluster.pool import Handle, Pool
+from rankfold.cluster.pool import Handle
 from rankfold.errors import InputError
 from rankfold.inference.placement import Demand, Placement, place
 from rankfold.models.checkpoint import Checkpoint
 from rankfold.models.decoding import Feed, cache_shapes
 from rankfold.models.structure import Structure
 from rankfold.planning.memory import Workload
-from rankfold.workers import generation
-from rankfold.workers.generation import Sampling
-from rankfold.workers.worker import Worker
+from rankfold.workers.stages import generate as stage
+from rankfold.workers.stages.embed import drop_outer
+from rankfold.workers.stages.generate import Sampling
+from rankfold.workers.weights import Request
+from rankfold.workers.worker import OWN, Worker
 
 log = logging.getLogger(__name__)
 
@@ -77,51 +79,53 @@ def _groups(prompts: list[Prompt], rows: int, length: int) -> Iterator[list[Prom
 
 
 def _load(engine: Engine, checkpoint: Checkpoint, placement: Placement, dtype: torch.dtype) -> None:
-    pool, last = engine.pool, len(placement.spans) - 1
-    for rank, limits in enumerate(placement.limits):
-        pool.send(rank, Worker.begin, checkpoint.blueprint, dtype, torch.zeros(0, 1), {}, range(0), limits)
-    if placement.outer_held and last:
-        pool.send(0, generation.hold_outer, checkpoint.load(checkpoint.stem()).tensors)
-        pool.send(last, generation.hold_outer, checkpoint.load(checkpoint.head()).tensors)
-    elif placement.outer_held:
-        stored = checkpoint.read(checkpoint.outer_names())
-        pool.send(
-            0, generation.hold_outer, stored | {c: stored[first] for c, first in checkpoint.tied.items()}
-        )
-        del stored
-    for index, weights in engine.walk(checkpoint, sorted(placement.held), lambda unit: None):
-        rank = next(rank for rank, span in enumerate(placement.spans) if index in span)
-        pool.send(rank, generation.hold_layer, index, weights)
+    pool, feeder, last = engine.pool, engine.feeder, len(placement.spans) - 1
+    engine.use_model(checkpoint, dtype)
+    pool.run_each(
+        Worker.begin, {w: (torch.zeros(0, 1), {}, range(0), own) for w, own in enumerate(placement.limits)}
+    )
+    if placement.outer_held:
+        outer = {0: checkpoint.stem(), last: checkpoint.head()} if last else {0: checkpoint.outer()}
+        for worker, part in outer.items():
+            feeder.request(part, worker)
+        pool.run_each(stage.hold_outer, dict.fromkeys(outer, ()))
+    turns = zip_longest(*([index for index in span if index in placement.held] for span in placement.spans))
+    rounds = [{worker: index for worker, index in enumerate(turn) if index is not None} for turn in turns]
+    reads = ({worker: Request(checkpoint.layer(index)) for worker, index in own.items()} for own in rounds)
+    for _, own in zip(feeder.feed(reads), rounds, strict=True):
+        pool.run_each(stage.hold_layer, {worker: [index] for worker, index in own.items()})
     if streamed := checkpoint.depth - len(placement.held):
         log.info("%d of %d layers do not fit, and are read again for every token", streamed, checkpoint.depth)
 
 
 def _next_tokens(
-    pool: Pool, checkpoint: Checkpoint, placement: Placement, batch: _Batch, sampling: Sampling
+    engine: Engine, checkpoint: Checkpoint, placement: Placement, batch: _Batch, sampling: Sampling
 ) -> Handle:
-    feed, outer_held = batch.feed(), placement.outer_held
-    streamed = checkpoint.layers(index for index in range(checkpoint.depth) if index not in placement.held)
-    hidden = pool.call(
-        0,
-        generation.embed,
-        batch.number,
-        feed,
-        None if outer_held else checkpoint.load(checkpoint.stem()).tensors,
+    pool, feeder, feed, outer_streamed = engine.pool, engine.feeder, batch.feed(), not placement.outer_held
+    if outer_streamed:
+        feeder.request(checkpoint.stem(), 0)
+    hidden = pool.call(0, stage.embed, batch.number, feed, outer_streamed)
+    streamed = feeder.feed(
+        {worker: Request(checkpoint.layer(index))}
+        for worker, span in enumerate(placement.spans)
+        for index in span
+        if index not in placement.held
     )
-    for rank, span in enumerate(placement.spans):
+    for worker, span in enumerate(placement.spans):
         for held, indices in groupby(span, placement.held.__contains__):
             run = list(indices)
             for part in [range(run[0], run[-1] + 1)] if held else [range(i, i + 1) for i in run]:
-                weights = None if held else pool.share(next(streamed)[1])
                 if not held:
-                    pool.first_done([hidden])  # or the whole model would queue up in memory
-                hidden = pool.call(rank, generation.run, batch.number, feed, hidden, part, weights)
-                del weights
-    head, draws = (
-        None if outer_held else checkpoint.load(checkpoint.head()).tensors,
-        batch.draws[batch.rows, batch.step],
+                    pool.wait(hidden)  # or the whole model would queue up in memory
+                    next(streamed)
+                hidden = pool.call(worker, stage.run, batch.number, feed, hidden, part)
+    last = len(placement.spans) - 1
+    if outer_streamed:
+        pool.wait(hidden)
+        feeder.request(checkpoint.head(), last)
+    return pool.call(
+        last, stage.choose, hidden, outer_streamed, sampling, batch.draws[batch.rows, batch.step]
     )
-    return pool.call(len(placement.spans) - 1, generation.choose, hidden, head, sampling, draws)
 
 
 def generate(
@@ -160,7 +164,7 @@ def generate(
             while waiting or running:
                 while waiting and len(running) < placement.batches:
                     batch = waiting.popleft()
-                    running.append((batch, _next_tokens(pool, checkpoint, placement, batch, sampling)))
+                    running.append((batch, _next_tokens(engine, checkpoint, placement, batch, sampling)))
                 batch, tokens = running.popleft()
                 batch.take(pool.fetch([tokens])[0], stop)
                 for _ in range(1 if batch.rows else 1 + batch.steps - batch.step):
@@ -169,9 +173,9 @@ def generate(
                     waiting.appendleft(batch)
                     continue
                 finished.update(zip((prompt.number for prompt in batch.prompts), batch.written, strict=True))
-                pool.send_all(generation.forget, batch.number)
-            for rank in {0, len(placement.spans) - 1}:
-                pool.send(rank, generation.hold_outer, {})
+                for worker in range(len(placement.spans)):
+                    pool.call(worker, stage.forget, batch.number)
+            pool.run(drop_outer, OWN)
 
     engine.persist(write)
     return [finished[prompt.number] for prompt in prompts]

@@ -11,7 +11,6 @@ from rankfold.data.windows import check_vocabulary
 from rankfold.models.checkpoint import Checkpoint
 from rankfold.models.self_check import check_streaming
 from rankfold.models.structure import find_structure
-from rankfold.planning.memory import Workload, object_bytes
 from rankfold.reporting.progress import Progress
 
 
@@ -32,6 +31,6 @@ class ModelHandle:
         return tokens
 
 
-def start_engine(cluster: Cluster, *handles: ModelHandle) -> Engine:
-    workloads = [Workload(handle.checkpoint, handle.structure, 1, 4) for handle in handles]
-    return Engine(cluster, None, lambda workers: sum(object_bytes(w, workers) for w in workloads), Progress())
+def start_engine(cluster: Cluster) -> Engine:
+    """Without a store."""
+    return Engine(cluster, None, Progress())

@@ -58,7 +58,7 @@ def _loaded_bytes(workload: Workload, names: list[str]) -> int:
 
 def _room(workload: Workload, resources: WorkerResources) -> float:
     if resources.host.device_memory:
-        return USABLE * resources.host.device_memory
+        return USABLE * resources.host.device_memory - workload.stored_layer  # which is read ahead
     allowance = host_allowance(resources.host, resources.cap, resources.neighbours)
     return allowance - max(LIBRARIES, resources.host.resident) - SLACK - workload.reading()
 
@@ -83,7 +83,9 @@ def place(engine: Engine, workload: Workload, demand: Demand) -> Placement:
     """`workload.length` is that of the longest finished sequence."""
     checkpoint, cap, halvings = workload.checkpoint, engine.cluster.memory, engine.halvings
     count = min(engine.pool.size, checkpoint.depth)
-    spans = [range(*ends) for ends in pairwise(checkpoint.depth * rank // count for rank in range(count + 1))]
+    spans = [
+        range(*ends) for ends in pairwise(checkpoint.depth * worker // count for worker in range(count + 1))
+    ]
     layers = [
         _loaded_bytes(
             workload, [name for name in checkpoint.sizes if name.startswith(checkpoint.prefix(index))]
@@ -96,7 +98,7 @@ def place(engine: Engine, workload: Workload, demand: Demand) -> Placement:
     per_row = [_row_bytes(workload, demand, span) for span in spans]
 
     limits, rooms = [], []
-    for rank, resources in enumerate(engine.resources(0)[:count]):
+    for worker, resources in enumerate(engine.resources(0)[:count]):
         room = _room(workload, resources)
         most = choose_limits(workload, resources.host, resources.cap, resources.neighbours, halvings)
         tokens, logit_rows = (
@@ -106,7 +108,7 @@ def place(engine: Engine, workload: Workload, demand: Demand) -> Placement:
         # Temporaries get a quarter of what one sequence leaves; the rest is for more sequences and weights.
         least = _working(workload, demand, 1, 1)
         while max(tokens, logit_rows) > 1 and (
-            _working(workload, demand, tokens, logit_rows) - least > (room - least - per_row[rank]) / 4
+            _working(workload, demand, tokens, logit_rows) - least > (room - least - per_row[worker]) / 4
         ):
             tokens, logit_rows = max(1, tokens // 2), max(1, logit_rows // 2)
         limits.append(replace(most, micro_batch_tokens=tokens, logit_rows=logit_rows))

@@ -4,20 +4,24 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 
 import torch
 from torch import Tensor
 
 from rankfold.cluster.digests import ends_key
+from rankfold.cluster.embedding import embed
 from rankfold.cluster.engine import Engine
 from rankfold.config.units import show_bytes
 from rankfold.data.sequences import Sequences
 from rankfold.errors import InputError, RankfoldError
-from rankfold.models.checkpoint import Checkpoint, read_ahead
+from rankfold.models.checkpoint import Checkpoint
 from rankfold.models.structure import Structure
 from rankfold.planning.memory import LIBRARIES, SLACK, Workload
-from rankfold.workers import scoring, sweep
-from rankfold.workers.scoring import OWN, REFERENCE, Endings, Likelihood, Tokens
+from rankfold.workers.stages import score as stage
+from rankfold.workers.stages.score import Endings, Likelihood, Tokens
+from rankfold.workers.stages.sweep import forward_layer
+from rankfold.workers.worker import OWN, REFERENCE
 
 
 @dataclass(frozen=True)
@@ -50,9 +54,9 @@ class _Scoring(Workload):
         return super().at_the_head(rows) + other + self.occupied
 
 
-def _begin(engine: Engine, workload: _Scoring, dtype: torch.dtype, sequences: Sequences) -> None:
+def _begin(engine: Engine, workload: _Scoring, sequences: Sequences) -> None:
     cap, on_host = engine.cluster.memory, engine.pool.device == "cpu"
-    resident = max(LIBRARIES, *(host.resident for host in engine.hosts))
+    resident = max(LIBRARIES, *(host.resident for host in engine.pool.hosts))
     needed = resident + SLACK + workload.reading() + on_host * workload.working(workload.length, 16)
     if cap and cap < needed:
         raise InputError(
@@ -61,11 +65,11 @@ def _begin(engine: Engine, workload: _Scoring, dtype: torch.dtype, sequences: Se
         )
     # A job's batches must not depend on what is resident, or a resumed run would not repeat.
     occupied = int(resident - LIBRARIES) if on_host and engine.store is None else 0
-    engine.begin(replace(workload, occupied=occupied), dtype, sequences)
+    engine.begin(replace(workload, occupied=occupied), sequences)
 
 
 def _scores(sums: dict[str, Tensor], checkpoints: dict[str, Checkpoint], corpus: str) -> Scores:
-    """`sums` holds a value for each sequence of the corpus; see `workers.scoring.sequence_sums`."""
+    """`sums` holds a value for each sequence of the corpus; see `workers.stages.score.sequence_sums`."""
     total = {name: values.sum(0) for name, values in sums.items()}
     perplexity, accuracy = {}, {}
     for side, checkpoint in checkpoints.items():
@@ -109,27 +113,35 @@ def score(
             )
     order = sorted((index, side) for side, model in sides.items() for index in range(model.depth))
 
+    models = {side: OWN if twins else side for side in sides}
+    drifts = []  # for each layer and sequence
+
     with engine.stage("evaluate", len(order)) as advance:
-        _begin(engine, workload, dtype, sequences)
-        if twins:
-            pool.send_all(scoring.add_twin)
-        elif reference:
-            pool.send_all(scoring.add_reference, reference[0].blueprint, other_dtype)
-            engine.embed(reference[0], sequences)
-        layers = read_ahead(lambda at: (at[0], sides[at[1]].load(sides[at[1]].layer(at[0]))), order)
-        for (index, weights), (_, side) in zip(engine.hand_out(layers, advance), order, strict=True):
-            pool.send_all(scoring.forward, side, index, weights, twins and side == REFERENCE)
-        del weights
-        for side in [OWN] if twins else sides:
-            pool.send_all(scoring.load_head, side, pool.share(sides[side].load(sides[side].head()).tensors))
-            pool.settle()
-        depths = {side: model.depth for side, model in sides.items()}
-        rows = [row for shard in pool.fetch(pool.call_all(scoring.sequence_sums, depths)) for row in shard]
+        _begin(engine, workload, sequences)
+        for side, own in sides.items():
+            if models[side] == side:
+                engine.use_model(own, engine.compute_dtype(own.dtype, gradients=False), side)
+                embed(engine, own, sequences, side)
+            else:
+                engine.feeder.open(own)
+                pool.run(stage.copy_inputs)
+        for place in engine.feeder.walk([sides[side].layer(index) for index, side in order]):
+            (index, side), drift = order[place], twins and order[place][1] == REFERENCE
+            found = pool.run(stage.score_layer, index, side, models[side], drift)
+            drifts += [list(chain(*found))] * drift
+            advance(f"layer {index}")
+        for model in dict.fromkeys(models.values()):
+            engine.feeder.request(sides[model].head())
+            pool.run(stage.load_head, model)
+        finals = {side: (models[side], own.depth) for side, own in sides.items()}
+        rows = list(chain(*pool.run(stage.sequence_sums, finals)))
+    for number, row in enumerate(rows):
+        row["drift"] = [layer[number] for layer in drifts]
 
     results, start = {}, 0
     for corpus, part in corpora.items():
-        own = rows[start : (start := start + len(part))]
-        sums = {name: torch.tensor([row[name] for row in own], dtype=torch.float64) for name in own[0]}
+        own_rows = rows[start : (start := start + len(part))]
+        sums = {name: torch.tensor([row[name] for row in own_rows], dtype=torch.float64) for name in rows[0]}
         results[corpus] = _scores(sums, sides, corpus)
     return results
 
@@ -148,25 +160,28 @@ def likelihoods(
         return results
 
     pool, inputs = engine.pool, sorted(by_input, key=len, reverse=True)
-    shards = [inputs[rank :: pool.size] for rank in range(pool.size)]
-    dtype = engine.compute_dtype(checkpoint.dtype, gradients=False)
-    with engine.stage("evaluate", checkpoint.depth, "score requests") as advance:
+    shards = [inputs[worker :: pool.size] for worker in range(pool.size)]
+    dtype, depth = engine.compute_dtype(checkpoint.dtype, gradients=False), checkpoint.depth
+    with engine.stage("evaluate", depth, "score requests") as advance:
         # The longest input sets the workers' limits; then each is given its own.
         workload = _Scoring(checkpoint, structure, len(inputs[0]), dtype.itemsize)
-        _begin(engine, workload, dtype, Sequences(torch.tensor(inputs[:1])))
-        for rank, shard in enumerate(shards):
-            pool.send(rank, scoring.take_inputs, shard)
-        engine.embed(checkpoint, Sequences(torch.empty(0, 0)))
-        for index, weights in engine.walk(checkpoint, range(checkpoint.depth), advance):
-            pool.send_all(sweep.forward, index, weights, False)
-        head, handles = pool.share(checkpoint.load(checkpoint.head()).tensors), []
-        for rank, shard in enumerate(shards):
-            endings = [
+        _begin(engine, workload, Sequences(torch.tensor(inputs[:1])))
+        pool.run_each(stage.take_inputs, {worker: [shard] for worker, shard in enumerate(shards)})
+        engine.use_model(checkpoint, dtype)
+        embed(engine, checkpoint, Sequences(torch.empty(0, 0)))
+        for index in engine.feeder.walk([checkpoint.layer(index) for index in range(depth)]):
+            pool.run(forward_layer, index, False)
+            advance(f"layer {index}")
+        endings = [
+            [
                 Endings(len(tokens), [requests[n][0][-requests[n][1] :] for n in by_input[tokens]])
                 for tokens in shard
             ]
-            handles.append(pool.call(rank, scoring.continuation_scores, checkpoint.depth, head, endings))
-        for shard, scores in zip(shards, pool.fetch(handles), strict=True):
-            for number, found in zip((n for tokens in shard for n in by_input[tokens]), scores, strict=True):
-                results[number] = found
+            for shard in shards
+        ]
+        engine.feeder.request(checkpoint.head())
+        scores = pool.run_each(stage.continuation_scores, {w: (depth, own) for w, own in enumerate(endings)})
+    numbers = (number for tokens in chain(*shards) for number in by_input[tokens])
+    for number, found in zip(numbers, chain(*scores), strict=True):
+        results[number] = found
     return results

@@ -7,11 +7,12 @@ from itertools import starmap
 import torch
 
 from rankfold.config.sources import HELD_OUT_WINDOWS, SELF
-from rankfold.methods.products import linear, packed_size
-from rankfold.planning.memory import statistics_bytes
+from rankfold.methods.products import linear
 from rankfold.planning.plan import Budget, Plan
-from rankfold.workers.statistics import is_wide
-from rankfold.workers.sweep import gradient_streams
+from rankfold.workers.sequential.moments import moment_shapes
+from rankfold.workers.stages.sweep import gradient_kinds
+from rankfold.workers.statistics import is_wide, statistics_shapes
+from rankfold.workers.sums import sums_bytes
 
 # Markers and Zarr's metadata, for each matrix in each artifact.
 _STORE_TEXT = 4000
@@ -62,8 +63,10 @@ def stored_targets(plan: Plan, budget: Budget) -> int:
 def _statistics(plan: Plan) -> int:
     if not plan.recipe.needs_statistics:
         return 0
-    weights = 4 * plan.job.calibration.samples * plan.length * plan.recipe.token_weights
-    return sum(statistics_bytes(group, plan.recipe) + weights for groups in plan.targets for group in groups)
+    tokens = plan.job.calibration.samples, plan.length
+    return sum(
+        sums_bytes(statistics_shapes(g, plan.recipe, tokens)) for groups in plan.targets for g in groups
+    )
 
 
 def _narrow_sides(plan: Plan) -> list[int]:
@@ -95,7 +98,7 @@ def network_bytes(plan: Plan, workers: int) -> int:
         + layers * recipe.needs_spectra
     )
     groups = [group for groups in plan.targets for group in groups]
-    moments = sum(4 * (packed_size(g.n) + g.n * min(g.n, sum(m.m for m in g.members))) for g in groups)
+    moments = sum(sums_bytes(moment_shapes(group, recipe)) for group in groups)
     for budget in plan.budgets:
         fitted = stored_targets(plan, budget)
         sent += (layers + fitted) * workers + moments * (workers - 1) if recipe.sequential else layers
@@ -116,7 +119,7 @@ def stage_seconds(plan: Plan, workers: int, speed: Speed) -> dict[str, float]:
     eigh = sum(speed.eigh_seconds * (side / 4096) ** speed.eigh_power for side in _narrow_sides(plan))
     shapes = [(member.m, member.n) for member in plan.matrices.values()]
     spectra, solves = (sum(starmap(f, shapes)) / speed.float64_flops for f in (spectrum_flops, solve_flops))
-    streams = len(gradient_streams(recipe, structure.vocabulary))
+    streams = len(gradient_kinds(recipe, structure.vocabulary))
     seconds = dict.fromkeys(("data", "calibrate", "decompose", "fit", "remap", "export", "evaluate"), 0.0)
 
     if any(source.path == SELF for source in job.calibration.sources):

@@ -9,13 +9,13 @@ from dataclasses import dataclass
 import torch
 
 from rankfold.config.recipe import Precision, Recipe
-from rankfold.methods.products import packed_size
 from rankfold.models.checkpoint import Checkpoint
 from rankfold.models.structure import Group, Structure
 from rankfold.workers.host import Host
-from rankfold.workers.moments import is_anchored, is_corrected
-from rankfold.workers.statistics import is_wide
-from rankfold.workers.sweep import gradient_streams
+from rankfold.workers.sequential.moments import is_anchored, is_corrected, moment_shapes
+from rankfold.workers.stages.sweep import gradient_kinds
+from rankfold.workers.statistics import is_wide, statistics_shapes
+from rankfold.workers.sums import sums_bytes
 from rankfold.workers.worker import Limits
 
 # Python, torch and transformers. Batches are sized against this constant, so that a resumed run repeats.
@@ -29,20 +29,6 @@ USABLE = 0.8
 _HOLES = 0.3
 _MICRO_BATCH_TOKENS = {"cpu": 2048, "cuda": 16_384}
 _LOGIT_ROWS = {"cpu": 256, "cuda": 2048}
-
-
-def statistics_bytes(group: Group, recipe: Recipe) -> int:
-    """Of the sums that calibration keeps for a group."""
-    curvature, cross = recipe.output_metric != "none", recipe.allocation == "first-order"
-    values = packed_size(group.n) * (
-        recipe.input_metric and not all(is_wide(m, recipe) for m in group.members)
-    )
-    for member in group.members:
-        wide = is_wide(member, recipe)
-        side = member.m if wide else member.n
-        values += packed_size(side) * (curvature + (wide and recipe.input_metric)) + side**2 * cross
-        values += member.m * curvature + member.n * wide
-    return 4 * values
 
 
 def compute_dtype(device: str, stored: torch.dtype, gradients: bool) -> torch.dtype:
@@ -78,6 +64,7 @@ class Workload:
     targets: tuple[tuple[Group, ...], ...] = ()
     precision: Precision = "source"
     refine: bool = False
+    sequences: int = 0  # that calibrate
 
     @property
     def extra_backward(self) -> bool:
@@ -94,7 +81,7 @@ class Workload:
 
     @property
     def streams(self) -> int:
-        return max(1, len(gradient_streams(self.recipe, self.structure.vocabulary))) if self.recipe else 0
+        return max(1, len(gradient_kinds(self.recipe, self.structure.vocabulary))) if self.recipe else 0
 
     @property
     def stored_layer(self) -> int:
@@ -115,13 +102,19 @@ class Workload:
         recipe = self.recipe
         if recipe is None or not recipe.needs_statistics:
             return 0
-        return max(sum(statistics_bytes(group, recipe) for group in groups) for groups in self.targets)
+        return max(
+            sum(
+                sums_bytes(statistics_shapes(group, recipe, (self.sequences, self.length)))
+                for group in groups
+            )
+            for groups in set(self.targets)
+        )
 
     def moments(self) -> int:
         if self.recipe is None or not self.recipe.sequential:
             return 0
         groups = {group for groups in self.targets for group in groups}
-        return max(4 * (packed_size(g.n) + 2 * g.n * min(g.n, sum(m.m for m in g.members))) for g in groups)
+        return max(sums_bytes(moment_shapes(group, self.recipe)) for group in groups)
 
     def per_token(self) -> int:
         widths = [
@@ -134,7 +127,8 @@ class Workload:
 
     def sweeping(self, tokens: int) -> int:
         weights = self._layer() * (1 + 2 * self.extra_backward + bool(self.moments()))
-        return weights + max(int(1.5 * self.sums()), self.moments()) + tokens * self.per_token()
+        # A product is formed before it is added, and one group's sums wait to be written.
+        return weights + int(1.5 * max(self.sums(), self.moments())) + tokens * self.per_token()
 
     def at_the_head(self, rows: int) -> int:
         vocabulary = self.structure.vocabulary
@@ -166,12 +160,6 @@ class Workload:
         return sequences * self.length * self.structure.width * self.value_bytes
 
 
-def object_bytes(workload: Workload, workers: int) -> int:
-    """Room for what is under way between a machine's workers: weights, and each one's partial sums."""
-    sums = max(workload.sums(), workload.moments())
-    return int(100e6) + workload.stored_outer + (workers + 2) * (workload.stored_layer + 2 * sums)
-
-
 def host_allowance(host: Host, cap: int | None, neighbours: int) -> float:
     return cap or USABLE * host.memory / neighbours
 
@@ -182,7 +170,9 @@ def choose_limits(
     """`halvings` counts the times that the device has run out of memory."""
     device = "cuda" if host.device_memory else "cpu"
     allowance = host_allowance(host, cap, neighbours)
-    room = USABLE * host.device_memory or allowance - LIBRARIES - SLACK - workload.reading()
+    # On a GPU the next layer waits on the device.
+    on_device = USABLE * host.device_memory - workload.stored_layer
+    room = on_device if device == "cuda" else allowance - LIBRARIES - SLACK - workload.reading()
     tokens, rows = _MICRO_BATCH_TOKENS[device], _LOGIT_ROWS[device]
     while tokens > workload.length and workload.sweeping(tokens) > room:
         tokens //= 2
@@ -191,7 +181,7 @@ def choose_limits(
     tokens, rows = max(tokens >> halvings, workload.length), max(rows >> halvings, 16)
     working = workload.working(tokens, rows)
     host_cache = allowance - host.resident - SLACK - workload.reading() - (device == "cpu") * working
-    device_cache = (USABLE * host.device_memory - working) / 4**halvings
+    device_cache = (on_device - working) / 4**halvings
     # Blocks that come and go leave holes between those that stay.
     return Limits(tokens, rows, max(0, int(device_cache)), max(0, int(0.8 * host_cache)), cap is not None)
 
@@ -242,9 +232,9 @@ def footprint(workload: Workload, resources: WorkerResources) -> Footprint:
     )
     holes = 0 if limits.capped or gpu else _HOLES * (working + on_host)
     return Footprint(
-        device=(working + on_device) * gpu,
+        device=(working + workload.stored_layer + on_device) * gpu,
         host=int(least_host + on_host + holes),
         scratch=max(0, activations - on_device - max(0, limits.host_cache - _LIBRARIES_MARGIN)),
-        least_device=working * gpu,
+        least_device=(working + workload.stored_layer) * gpu,
         least_host=least_host,
     )

@@ -22,7 +22,7 @@ from rankfold.models.writing import describing_files
 from rankfold.planning.cache_budget import cache_budget
 from rankfold.planning.memory import Workload
 from rankfold.planning.targets import select_targets
-from rankfold.workers.solve_tucker import tucker_shapes
+from rankfold.workers.sequential.solve_tucker import tucker_shapes
 
 # Bounds on the JSON in a checkpoint's headers, index, config, manifest and report.
 _TEXT_PER_TENSOR, _TEXT_PER_TARGET, _TEXT_PER_JOB = 320, 2300, 24_000
@@ -138,6 +138,7 @@ class Plan:
             self.targets,
             self.job.precision,
             self.job.refine,
+            self.job.calibration.samples,
         )
 
     def is_tucker(self, group: Group) -> bool:

@@ -1,5 +1,5 @@
-"""What one worker does to one layer and its shard of the data.
+"""What the workers do. Each holds a shard of the sequences and, at any time, one layer.
 
-Each step is a plain function whose first argument is the worker's state, so the same code runs in the
-coordinator's process and in a Ray actor.
+`stages/` has a function for each stage's work on a layer. Every worker runs it, top to bottom, and they meet
+in collectives. The same code runs alone in the coordinator's process and in Ray actors.
 """

@@ -56,6 +56,7 @@ class Encoder:
     group: Group
     dtype: torch.dtype
     encoding: Encoding
+    device: torch.device
 
     def float_part(self, matrix: Tensor) -> Part:
         return Part({"type": "float"}, {"values": matrix.to(self.dtype)})
@@ -85,12 +86,12 @@ class Encoder:
         return Part({"type": "sparse", "count": len(tensors["values"])}, tensors)
 
     def form(self, member: Projection, spec: Spec, parts: dict[str, Part], **tensors: Tensor) -> Fitted:
-        tensors["weight"] = torch.empty(0, dtype=self.dtype)
+        tensors["weight"] = torch.empty(0, dtype=self.dtype, device=self.device)
         spec = spec | {"group": self.group.name.rpartition(".")[2]}
         for name, part in parts.items():
             tensors |= _within(name, part.tensors)
             spec |= {} if part.spec["type"] == "float" else {name: part.spec}
-        stored = {name: tensor.contiguous().cpu() for name, tensor in _within(member.name, tensors).items()}
+        stored = {name: tensor.contiguous() for name, tensor in _within(member.name, tensors).items()}
         return Fitted(Weights(stored, {member.name: spec}))
 
     def dense(self, member: Projection, W: Tensor, changed: bool) -> Fitted:
@@ -98,7 +99,7 @@ class Encoder:
             return self.form(member, {"form": "dense"}, {"matrix": self.int8_part(W, 0)})
         if not changed:
             return Fitted()
-        stored = (W.T if member.transposed else W).to(self.dtype).contiguous().cpu()
+        stored = (W.T if member.transposed else W).to(self.dtype).contiguous()
         return Fitted(Weights({f"{member.name}.weight": stored}, {}))
 
     def low_rank(self, member: Projection, left: Part, right: Part, rank: int) -> Fitted:

@@ -1,4 +1,4 @@
-"""The narrow-side statistics of a group of projections: how they are summed, and how they are read.
+"""The narrow-side statistics of a group of projections: their shapes, and how they are read.
 
 | Name           | Tall matrix            | Wide matrix |
 |----------------|------------------------|-------------|
@@ -13,17 +13,14 @@
 from collections.abc import Sequence
 from functools import cached_property, partial
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from rankfold.config.recipe import Recipe
-from rankfold.methods.products import symmetric_product, unpack_gram
+from rankfold.methods.products import packed_size, symmetric_product, unpack_gram
 from rankfold.methods.whitening import Damping, Metric, far_moment
-from rankfold.models.checkpoint import Tensors, Weights
 from rankfold.models.structure import Group, Projection
-from rankfold.workers.sums import Sums, weighted
-from rankfold.workers.sweep import Stream
-from rankfold.workers.worker import Batch, Worker
+from rankfold.workers.sums import Shapes
+from rankfold.workers.worker import Worker
 
 
 def has_gap(projection: Projection, recipe: Recipe) -> bool:
@@ -43,78 +40,26 @@ def output_damping(recipe: Recipe) -> Damping:
     return Damping(recipe.output_damping, recipe.damping == "channel")
 
 
-class StatisticsObserver:
-    def __init__(
-        self, groups: Sequence[Group], recipe: Recipe, worker: Worker, layer: nn.Module, stored: Weights
-    ) -> None:
-        self.groups, self.recipe, self.shape = groups, recipe, worker.shape
-        self.totals = {group.name: Sums() for group in groups}
-        self.members = [(group, member) for group in groups for member in group.members]
-        self.inputs: Tensors = {}
-        self.outputs: Tensors = {}
-        self.biases: dict[str, Tensor | None] = {}
-        self.squared_gradients = Sums()
-        for _, member in self.members:
-            module = layer.get_submodule(member.name)
-            self.biases[member.name] = module._parameters["bias"]
-            # A view of its own gives each projection's input gradient before its siblings' are added.
-            module.register_forward_pre_hook(lambda module, args: args[0].view_as(args[0]))
-            module.register_forward_hook(partial(self._note, member.name))
-
-    def _note(self, name: str, module: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> None:
-        self.inputs[name], self.outputs[name] = args[0], output
-
-    def _x(self, member: Projection) -> Tensor:
-        return self.inputs[member.name].detach().flatten(0, -2)
-
-    def _y(self, member: Projection) -> Tensor:
-        y, bias = self.outputs[member.name].detach().flatten(0, -2), self.biases[member.name]
-        return y if bias is None else y - bias
-
-    def watched(self) -> list[Tensor]:
-        return [side[member.name] for _, member in self.members for side in (self.outputs, self.inputs)]
-
-    def add_gradients(self, stream: Stream, gradients: Sequence[Tensor]) -> None:
-        curvature = stream == "probe" or self.recipe.output_metric == "label"
-        flat = [gradient.flatten(0, -2) for gradient in gradients]
-        for (group, member), g, pulled_back in zip(self.members, flat[::2], flat[1::2], strict=True):
-            sums, wide = self.totals[group.name], is_wide(member, self.recipe)
-            if curvature:
-                squares = g.float().square()
-                sums.add(f"{member.name}.C_diagonal", squares.sum(0))
-                self.squared_gradients.add(group.name, squares.sum(1))
-                sums.add_gram(f"{member.name}.{'C' if wide else 'M'}", g if wide else pulled_back)
-            if stream == "label" and self.recipe.allocation == "first-order":
-                pair = (self._y(member), g) if wide else (pulled_back, self._x(member))
-                sums.add_outer(f"{member.name}.G", *pair)
-
-    def finish_batch(self, batch: Batch) -> None:
-        for group in self.groups:
-            sums, x = self.totals[group.name], self._x(group.members[0])
-            ones, weights = x.new_ones(len(x), dtype=torch.float32), None
-            if self.recipe.token_weights:
-                weights = self.squared_gradients[group.name].sqrt()
-                if "token_weights" not in sums:
-                    sums["token_weights"] = weights.new_zeros(self.shape)
-                batch.part_of(sums["token_weights"]).copy_(weights.view_as(batch.tokens))
-            sums.add_count("tokens", ones)
-            sums.add_count("weight", ones if weights is None else weights)
-            if self.recipe.input_metric:
-                self._add_input_moments(group, weighted(x, weights), weights)
-        self.inputs, self.outputs, self.squared_gradients = {}, {}, Sums()
-
-    def _add_input_moments(self, group: Group, x: Tensor, weights: Tensor | None) -> None:
-        sums = self.totals[group.name]
-        wide = [member for member in group.members if is_wide(member, self.recipe)]
-        if len(wide) < len(group.members):
-            sums.add_gram("R", x)
-        if wide:
-            sums.add("R_diagonal", x.float().square().sum(0))
-        for member in wide:
-            sums.add_gram(f"{member.name}.M", weighted(self._y(member), weights))
-
-    def sums(self) -> dict[str, Tensors]:
-        return {name: dict(sums) for name, sums in self.totals.items()}
+def statistics_shapes(group: Group, recipe: Recipe, tokens: Sequence[int]) -> Shapes:
+    """`tokens` is the shape of all workers' calibration tokens."""
+    wide = [is_wide(member, recipe) for member in group.members]
+    shapes: Shapes = {"tokens": (1,), "weight": (1,)}
+    if recipe.token_weights:
+        shapes["token_weights"] = tuple(tokens)
+    if recipe.input_metric and not all(wide):
+        shapes["R"] = (packed_size(group.n),)
+    if recipe.input_metric and any(wide):
+        shapes["R_diagonal"] = (group.n,)
+    for member, is_wide_one in zip(group.members, wide, strict=True):
+        side = member.m if is_wide_one else member.n
+        if recipe.output_metric != "none":
+            shapes[f"{member.name}.C_diagonal"] = (member.m,)
+            shapes[f"{member.name}.{'C' if is_wide_one else 'M'}"] = (packed_size(side),)
+        if recipe.input_metric and is_wide_one:
+            shapes[f"{member.name}.M"] = (packed_size(side),)
+        if recipe.allocation == "first-order":
+            shapes[f"{member.name}.G"] = (side, side)
+    return shapes
 
 
 class Statistics:

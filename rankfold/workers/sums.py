@@ -1,28 +1,37 @@
-"""Named float32 sums over tokens, each made when it is first added to."""
+"""Named float32 sums over tokens, in one flat buffer so that one collective reduces them all."""
+
+from math import prod
 
 import torch
 from torch import Tensor
 
-from rankfold.methods.products import add_gram, outer_sum, packed_size
+from rankfold.methods.products import add_gram, outer_sum
+
+# Declared once for each kind of sums. The plan's memory figures come from the same declarations.
+Shapes = dict[str, tuple[int, ...]]
+
+
+def sums_bytes(shapes: Shapes) -> int:
+    return 4 * sum(map(prod, shapes.values()))
 
 
 class Sums(dict[str, Tensor]):
-    def add(self, name: str, value: Tensor) -> None:
-        if name in self:
-            self[name] += value
-        else:
-            self[name] = value
+    """They start at zero, which is what a worker without sequences adds."""
+
+    def __init__(self, shapes: Shapes, device: torch.device) -> None:
+        sizes = [prod(shape) for shape in shapes.values()]
+        self.flat = torch.zeros(sum(sizes), device=device)
+        for (name, shape), part in zip(shapes.items(), self.flat.split(sizes), strict=True):
+            self[name] = part.view(shape)
+
+    def add(self, name: str, value: Tensor | int) -> None:
+        self[name].add_(value)
 
     def add_gram(self, name: str, x: Tensor) -> None:
-        if name not in self:
-            self[name] = torch.zeros(packed_size(x.shape[1]), device=x.device)
         add_gram(self[name], x)
 
     def add_outer(self, name: str, a: Tensor, b: Tensor) -> None:
         self.add(name, outer_sum(a, b))
-
-    def add_count(self, name: str, weights: Tensor) -> None:
-        self.add(name, weights.sum(dtype=torch.float64).view(1))
 
 
 def weighted(x: Tensor, weights: Tensor | None) -> Tensor:

@@ -1,6 +1,7 @@
 """What the coordinator tells a worker about one layer."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -9,9 +10,10 @@ from rankfold.config.recipe import Recipe
 from rankfold.methods.sizes import Encoding
 from rankfold.models.checkpoint import Weights
 from rankfold.models.structure import Group, Layout, Projection
-from rankfold.workers.encoding import Encoder, Fitted
+from rankfold.workers.encoding import Encoder
+from rankfold.workers.finite import require_finite_weights
 from rankfold.workers.statistics import Statistics
-from rankfold.workers.worker import Worker, is_finite
+from rankfold.workers.worker import Worker
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,7 @@ class Choice:
 
 @dataclass(frozen=True)
 class LayerTask:
+    checkpoint: str  # its id
     index: int
     layout: Layout
     groups: tuple[Group, ...]  # with the targeted members alone
@@ -34,21 +37,17 @@ class LayerTask:
     samples: int  # the sequences beyond these only judge refinement
     statistics_keys: dict[str, str]
     spectrum_key: str
-    shares: dict[str, Choice] = field(default_factory=dict)
+    choices: dict[str, Choice] = field(default_factory=dict)
+    staging: Path | None = None  # where the output is being put together, if this stage finishes the layer
 
     def statistics(self, worker: Worker, group: Group) -> Statistics:
         return Statistics(worker, self.statistics_keys[group.name], self.recipe)
 
-    def encoder(self, group: Group) -> Encoder:
-        return Encoder(group, self.dtype, self.encoding)
+    def encoder(self, worker: Worker, group: Group) -> Encoder:
+        return Encoder(group, self.dtype, self.encoding, worker.device)
 
-    def matrix(self, worker: Worker, member: Projection, weights: Weights) -> Tensor:
+    def matrix(self, member: Projection, weights: Weights) -> Tensor:
         """W as the source stores it, in float64."""
-        W = member.weight(weights.tensors).to(worker.device)
-        worker.require_finite_weights(self.index, {f"{member.name}.weight": W})
+        W = member.weight(weights.tensors)
+        require_finite_weights(self.index, {f"{member.name}.weight": W})
         return W.double()
-
-    def publish(self, worker: Worker, key: str, fitted: Fitted) -> None:
-        tensors = [t for t in fitted.weights.tensors.values() if t.is_floating_point() and t.numel()]
-        worker.require_finite([is_finite(tensor) for tensor in tensors], f"the fit of layer {self.index}")
-        worker.publish(key, fitted.artifact())

@@ -19,7 +19,7 @@ def test_a_submitted_job_survives_a_cancel_and_a_lost_node(job, tmp_path):
     fields["calibration"]["data"] = str(text)
     (expected,) = rankfold.run(fields | {"output": str(tmp_path / "unbroken")})
     fields["calibration"]["data"] = text.name
-    write_job(tmp_path / "job.yaml", fields | {"cluster": {"workers": 2, "timeout": 8}})
+    write_job(tmp_path / "job.yaml", fields | {"cluster": {"workers": 2, "timeout": 10}})
 
     command = [*loopback_only(), sys.executable, "-m", "support.two_nodes"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=PATIENCE)

@@ -143,7 +143,7 @@ def test_at_full_rank_every_form_reproduces_the_logits(job, tmp_path, monkeypatc
 
     def full_rank(context, budget):
         shares = {name: Choice(min(w.m, w.n), 10**7) for name, w in context.plan.matrices.items()}
-        return replace(allocate(context, budget), shares=shares)
+        return replace(allocate(context, budget), choices=shares)
 
     monkeypatch.setattr(pipeline, "allocate", full_rank)
     monkeypatch.setattr(tucker, "_R1_SHARES", (1,))

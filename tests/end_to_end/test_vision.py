@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from PIL import Image
+from support.forked import forked
 from support.tiny import COMMON, SHAPE, logits_of, shard_bytes, tensors_of
 from support.tiny_vision import read_rows, save_vision_model, write_questions
 from support.whole_model import distance, finish
@@ -132,8 +133,10 @@ def test_a_mix_with_text_is_held_out_refined_and_agrees_on_two_workers(
     fields = {"refine": True, "options": {"refine_steps": 3}, "evaluation": {"samples": 6, "length": 100}}
     found = []
     for workers in (1, 2):
-        place = {"output": tmp_path / str(workers), "cluster": {"workers": workers}}
-        (report,) = rankfold.run(job(model=llava, calibration=calibration, **fields, **place))
+        with forked(workers):
+            (report,) = rankfold.run(
+                job(model=llava, calibration=calibration, output=tmp_path / str(workers), **fields)
+            )
         found.append(report.perplexity["held-out"])
         assert found[-1].calibration_overlap == 0 and found[-1].accuracy is not None
     assert found[0].dense == pytest.approx(found[1].dense, rel=1e-4)

@@ -1,13 +1,15 @@
-"""Scoring and generation against transformers, in process and on two Ray workers."""
+"""Scoring and generation against transformers, in process and on two workers."""
 
 import json
 import random
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 import yaml
+from support.forked import forked
 from support.tiny import WORDS, make_tokenizer, random_tokens, save_model, words, write_corpus
 from torch.nn.functional import cross_entropy, kl_div
 from transformers import AutoModelForCausalLM
@@ -26,7 +28,7 @@ from rankfold.inference.placement import place
 from rankfold.inference.scoring import likelihoods, score
 from rankfold.inference.tasks import Tasks
 from rankfold.reporting.progress import Progress
-from rankfold.workers.generation import Sampling
+from rankfold.workers.stages.generate import Sampling
 
 # Tied random models repeat their last token whatever came before, which would hide a wrong cache.
 UNTIED = {"tie_word_embeddings": False}
@@ -50,8 +52,10 @@ QUESTIONS = [words(count, seed=count) for count in (2, 11, 1, 7, 4)]
 
 @pytest.fixture(scope="module", params=[1, 2], ids=["one-worker", "two-workers"])
 def engine(request):
-    cluster = Cluster(workers=request.param, device="cpu")
-    with Engine(cluster, None, lambda workers: 100_000_000, Progress()) as engine:
+    workers = forked(request.param) if request.param > 1 else nullcontext()
+    with Engine(Cluster(device="cpu"), None, Progress()) as engine:
+        with workers:
+            assert engine.pool.size == request.param
         yield engine
 
 

@@ -18,7 +18,7 @@ from rankfold.inference import tasks
 from rankfold.planning.plan import Plan
 from rankfold.reporting.progress import Progress
 from rankfold.storage.store import Store
-from rankfold.workers.generation import Sampling, pick
+from rankfold.workers.stages.generate import Sampling, pick
 
 
 def invoke(*args):
@@ -75,7 +75,7 @@ def test_sampling_draws_from_the_distribution_that_transformers_would():
 def test_own_samples_are_seeded_by_sequence_and_stored(job, tmp_path):
     plan, store = Plan(load_job(job(calibration={"data": "self", "length": 48}))), Store(str(tmp_path / "s"))
     store.create()
-    with store.exclusive(), Engine(plan.job.cluster, store, lambda workers: 0, Progress()) as engine:
+    with store.exclusive(), Engine(plan.job.cluster, store, Progress()) as engine:
         many, few = (own_samples(plan, engine, store, "m", make_tokenizer(), range(n, 8)) for n in (0, 6))
     assert (many.shape, many.dtype) == ((8, 48), torch.int32)
     assert (many[:, 0] == 1).all()

@@ -30,7 +30,9 @@ def folder_bytes(folder):
 def test_planned_bytes_are_stored_bytes(kind, m, n, rank, dtype):
     encoding = Encoding(dtype.itemsize, pivot=True) if kind == "pivot" else Encoding(dtype.itemsize, kind)
     member = Projection("mlp.up", m, n, False, False)
-    encoder = Encoder(Group("mlp.up", (member,), "mlp", False, False, None), dtype, encoding)
+    encoder = Encoder(
+        Group("mlp.up", (member,), "mlp", False, False, None), dtype, encoding, torch.device("cpu")
+    )
     left, right = random_matrix(m, rank), random_matrix(rank, n, 1)
 
     def int4(W):

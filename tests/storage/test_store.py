@@ -18,7 +18,7 @@ from rankfold.errors import DamagedArtifactError, DeviceMemoryError, WorkerLostE
 from rankfold.storage import folder as folders
 from rankfold.storage.disk import DiskFolder
 from rankfold.storage.store import Artifact, Store
-from rankfold.workers import sweep
+from rankfold.workers.stages import sweep
 
 DAMAGE = {
     "deleted": Path.unlink,
@@ -157,11 +157,11 @@ def test_passing_errors_are_retried_and_lasting_ones_are_not_for_ever(tmp_path, 
 def test_running_out_of_device_memory_halves_the_micro_batch(job, tmp_path, monkeypatch):
     forward, sizes = sweep.forward, []
 
-    def cramped(worker, *args):
+    def cramped(worker, *args, **kwargs):
         sizes.append(worker.limits.micro_batch_tokens)
         if worker.limits.micro_batch_tokens > 512:
             raise torch.OutOfMemoryError("CUDA out of memory")
-        forward(worker, *args)
+        forward(worker, *args, **kwargs)
 
     monkeypatch.setattr(sweep, "forward", cramped)
     rankfold.run(job())
@@ -169,7 +169,7 @@ def test_running_out_of_device_memory_halves_the_micro_batch(job, tmp_path, monk
 
 
 def test_a_device_that_is_always_out_of_memory_ends_the_job(job, monkeypatch):
-    def hopeless(worker, *args):
+    def hopeless(worker, *args, **kwargs):
         raise torch.OutOfMemoryError("CUDA out of memory")
 
     monkeypatch.setattr(sweep, "forward", hopeless)
@@ -208,11 +208,11 @@ def test_clean_leaves_what_is_not_ours(job, tmp_path):
 def test_a_recovery_does_not_count_used_memory_against_the_cap(job, monkeypatch):
     forward, ballast = sweep.forward, []
 
-    def lost_once(worker, *args):
+    def lost_once(worker, *args, **kwargs):
         if not ballast:
             ballast.append(torch.ones(100_000_000))
             raise WorkerLostError("lost")
-        forward(worker, *args)
+        forward(worker, *args, **kwargs)
 
     monkeypatch.setattr(sweep, "forward", lost_once)
     (report,) = rankfold.run(job(cluster={"memory": psutil.Process().memory_info().rss + 350_000_000}))

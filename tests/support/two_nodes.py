@@ -1,11 +1,17 @@
-"""A user's session with a two-node cluster. test_service.py runs it in a network with loopback alone."""
+"""A user's session with a two-node cluster. test_service.py runs it in a network with loopback alone.
+
+The second node has mounts of its own, under which the model's folder is empty.
+"""
 
 import json
 import os
 import secrets
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
+
+import psutil
 
 from support.processes import markers, wait_for
 
@@ -27,7 +33,14 @@ def rankfold(*args, token=TOKEN, status=0):
     return done.stdout.strip() if status == 0 else done.stderr
 
 
-def session(cluster, node, store):
+def kill(node):
+    if node.poll() is None:
+        for process in [*psutil.Process(node.pid).children(recursive=True), node]:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+
+
+def session(node, store):
     assert "token" in rankfold("submit", "job.yaml", token=None, status=2)
     first = rankfold("submit", "job.yaml")
     wait_for(lambda: markers(store), "the first artifact")
@@ -38,11 +51,12 @@ def session(cluster, node, store):
     for path in Path().glob("*.txt"):
         path.unlink()  # the job has its own copy
     wait_for(lambda: len(markers(store)) > len(published) + 2, "more artifacts")
-    cluster.remove_node(node, allow_graceful=False)
+    kill(node)
     log = rankfold("logs", second, "--follow")
     jobs = json.loads(rankfold("status", "--json"))
     assert [(job["job"], job["state"]) for job in jobs] == [(first, "stopped"), (second, "succeeded")], log
     assert (jobs[0]["workers"], jobs[1]["workers"]) == (2, 1)
+    assert "1 of 2 workers cannot see" in log
     assert "1 go on" in log
     assert published.items() <= markers(store).items()
     assert TOKEN not in log
@@ -65,9 +79,13 @@ def main():
     cluster = Cluster(
         initialize_head=True, head_node_args=room | {"include_dashboard": True, "dashboard_port": 8265}
     )
+    hidden = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs none model && exec "$@"', "sh"]
+    options = [f"--{name.replace('_', '-')}={value}" for name, value in room.items()]
+    node = subprocess.Popen([*hidden, "ray", "start", "--block", f"--address={cluster.address}", *options])
     try:
-        session(cluster, cluster.add_node(**room), Path("out.store"))
+        session(node, Path("out.store"))
     finally:
+        kill(node)
         cluster.shutdown()
 
 

@@ -12,8 +12,8 @@ from rankfold.coordinator import pipeline
 from rankfold.coordinator.context import Context
 from rankfold.methods.probes import signs
 from rankfold.reporting.report import Report
+from rankfold.workers.stages.sweep import _random_bits
 from rankfold.workers.statistics import Statistics
-from rankfold.workers.sweep import _random_bits
 
 
 @dataclass

@@ -1,51 +1,36 @@
-"""One worker in process against several on Ray. Starting Ray is slow, so the tests share one."""
+"""One worker in process against several that meet in collectives."""
 
-from functools import partial
+import json
+import random
 
-import psutil
 import pytest
 import torch
-from support.tiny import logits_of
+from support.forked import ForkedPool, forked
+from support.tiny import logits_of, save_model, shard_bytes, tensors_of
 
 import rankfold
-from rankfold.cluster import engine
-from rankfold.cluster.in_process import InProcessPool
-from rankfold.cluster.ray_pool import RayPool
-from rankfold.cluster.ray_session import ray_session
-from rankfold.config.job import Cluster
-from rankfold.storage.store import Store
+from rankfold.cluster import digests
+from rankfold.coordinator import export
+from rankfold.models.checkpoint import Checkpoint
+from rankfold.storage.hashing import file_digest
+from rankfold.storage.store import Artifact, Store
+from rankfold.workers.weights import ByteLayout, Request
 from rankfold.workers.worker import Worker
 
+JOBS = {
+    "svd-llm": {"method": "svd-llm"},
+    "io-svd": {"method": "io-svd"},
+    "auto": {"method": "auto"},
+    "ftc": {"method": "ftc", "options": {"prune_rate": 0.3}},
+    "io-ftc": {"method": "io-ftc", "options": {"prune_rate": 0.3}},
+    "refine": {"refine": True, "options": {"refine_steps": 6}},
+    "remap": {"method": "io-svd", "precision": "remap"},
+}
 
-@pytest.fixture(scope="module")
-def actors():
-    with ray_session(None, workers=3, gpus=0, object_bytes=200_000_000):
-        pool = RayPool(
-            Cluster(workers=3, device="cpu"), partial(Worker, store=None, scratch=None), lambda _: 0
-        )
-        yield pool
-        pool.close()
 
-
-@pytest.fixture
-def run_on(actors, monkeypatch):
-    """Runs a job on some of the shared actors. `sees` is the store that they are given."""
-
-    def run(fields, workers, nodes=None, sees=None):
-        pool = RayPool.__new__(RayPool)
-        pool.__dict__ = actors.__dict__ | {"_members": actors._members[:workers], "close": lambda: None}
-        pool.nodes = nodes or actors.nodes[:workers]
-        actors.fetch(
-            [actors.call(rank, _use_store, sees or fields["output"] + ".store") for rank in range(workers)]
-        )
-        with monkeypatch.context() as patch:
-            patch.setattr(engine, "start_pool", lambda *args: pool)
-            return rankfold.run(fields)[0]
-
-    def _use_store(worker, location):
-        worker._store = Store(location)
-
-    return run
+def run_on(fields, nodes, **settings):
+    with forked(nodes, **settings):
+        return rankfold.run(fields | {"output": f"{fields['output']}-{nodes}"})[0]
 
 
 def statistics_in(output):
@@ -53,22 +38,19 @@ def statistics_in(output):
     return {key: store.read(key).tensors for key in store.keys() if key.startswith("statistics")}  # noqa: SIM118
 
 
-def test_a_private_ray_listens_on_loopback_only(actors):
-    processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
-    sockets = [socket for process in processes for socket in process.net_connections()]
-    addresses = {address.ip for socket in sockets for address in (socket.laddr, socket.raddr) if address}
-    assert len(sockets) > 10
-    assert addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+def assert_agree(one, many):
+    alone, together = one.perplexity["held-out"], many.perplexity["held-out"]
+    assert together.dense == pytest.approx(alone.dense, rel=1e-5)
+    assert together.compressed == pytest.approx(alone.compressed, rel=1e-3)
+    assert together.drift == pytest.approx(alone.drift, rel=1e-2)
+    expected, found = (logits_of(rankfold.load(report.output)) for report in (one, many))
+    assert torch.dist(expected, found) < 0.02 * expected.norm()
 
 
-@pytest.mark.parametrize(
-    ("samples", "workers", "nodes"), [(7, 2, None), (7, 3, None), (7, 3, ["a", "b", "a"]), (2, 3, None)]
-)
-def test_statistics_do_not_depend_on_the_workers(job, corpus, run_on, tmp_path, samples, workers, nodes):
+@pytest.mark.parametrize(("samples", "nodes"), [(7, 2), (7, "aba"), (2, 3), (7, 8)])
+def test_statistics_do_not_depend_on_the_workers(job, corpus, samples, nodes):
     fields = job(method="io-svd", calibration={"data": str(corpus), "samples": samples, "length": 48})
-    rankfold.run(fields)
-    run_on(fields | {"output": str(tmp_path / "many")}, workers, nodes)
-    one, many = statistics_in(tmp_path / "out"), statistics_in(tmp_path / "many")
+    one, many = (statistics_in(report.output) for report in (rankfold.run(fields)[0], run_on(fields, nodes)))
     assert len(one) == 8
     assert one.keys() == many.keys()
     for key, sums in one.items():
@@ -76,72 +58,101 @@ def test_statistics_do_not_depend_on_the_workers(job, corpus, run_on, tmp_path, 
             assert (many[key][name] - expected).norm() <= 1e-5 * expected.norm(), name
 
 
-@pytest.mark.parametrize("nodes", ["a", "aaa", "aba", "abc", "aabbbbcc"])
-def test_slices_join_to_the_bits_of_a_plain_reduction(nodes):
-    pool, seeded = (
-        InProcessPool(partial(Worker, store=None, scratch=None), "cpu"),
-        torch.Generator().manual_seed(0),
-    )
-    pool.nodes, shapes = list(nodes), {"count": [1], "triangle": [23], "cross": [5, 3]}
-    parts = [{name: torch.randn(shape, generator=seeded) for name, shape in shapes.items()} for _ in nodes]
-    parts[1:2] = [{}] * (len(nodes) > 1)  # of a worker without sequences
-    slices = pool.reduce_in_slices(Worker.add_up, Worker.add_up_slice, parts)
-    assert len(slices) == max(map(nodes.count, nodes))
-    whole = pool.reduce(Worker.add_up, parts, 0)
-    torch.testing.assert_close(pool.call(0, Worker.joined, slices), whole, rtol=0, atol=0)
+@pytest.mark.parametrize(
+    ("name", "workers", "samples"),
+    [
+        *((name, 2, 17) for name in JOBS),
+        ("auto", 3, 17),
+        ("auto", 8, 17),
+        ("auto", 8, 5),
+        ("refine", 8, 5),
+        ("remap", 3, 2),
+    ],
+)
+def test_any_number_of_workers_agrees_with_one_to_rounding(job, corpus, name, workers, samples):
+    calibration = {"data": str(corpus), "samples": samples, "length": 96}
+    fields = job(calibration=calibration, evaluation={"samples": 5}, **JOBS[name])
+    assert_agree(rankfold.run(fields)[0], run_on(fields, workers))
 
 
 @pytest.mark.parametrize(
-    "fields",
-    [
-        {"method": "io-svd"},
-        {"method": "auto"},
-        {"method": "ftc", "options": {"prune_rate": 0.3}},
-        {"method": "io-ftc", "options": {"prune_rate": 0.3}},
-        {"refine": True, "options": {"refine_steps": 6}},
-        {"method": "io-svd", "precision": "remap"},
-    ],
-    ids=str,
+    ("name", "nodes", "blind"), [("auto", "aabbb", "b"), ("remap", "ab", "a"), ("svd-llm", "ab", "ab")]
 )
-def test_one_and_two_workers_agree_to_rounding(job, corpus, run_on, tmp_path, fields):
-    calibration = {"data": str(corpus), "samples": 17, "length": 96}
-    fields = job(calibration=calibration, evaluation={"samples": 5}, **fields)
-    (one,), two = rankfold.run(fields), run_on(fields | {"output": str(tmp_path / "two")}, 2)
-    assert two.perplexity["held-out"].dense == pytest.approx(one.perplexity["held-out"].dense, rel=1e-5)
-    assert two.perplexity["held-out"].compressed == pytest.approx(
-        one.perplexity["held-out"].compressed, rel=1e-3
+def test_a_node_that_cannot_see_the_checkpoint_is_streamed_to(job, tmp_path, name, nodes, blind):
+    fields = job(evaluation={"samples": 3}, **JOBS[name])
+    streamed = run_on(fields, nodes, blind=blind)
+    seeing = run_on(fields | {"output": str(tmp_path / "seeing")}, nodes)
+    assert shard_bytes(streamed.output) == shard_bytes(seeing.output)
+    assert (streamed.perplexity, streamed.samples) == (seeing.perplexity, seeing.samples)
+    assert_agree(rankfold.run(fields)[0], streamed)
+
+
+def test_experts_are_fused_after_their_slices_are_gathered(job, tmp_path):
+    model = save_model(tmp_path / "model", "mixtral", num_local_experts=4, intermediate_size=24)
+    fields = job(model=model, evaluation={"samples": 3})
+    assert_agree(rankfold.run(fields)[0], run_on(fields, 3))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_slices_of_a_layer_cover_its_bytes_once(tmp_path, seed):
+    draw = random.Random(seed)
+    shape = {
+        "intermediate_size": draw.randrange(5, 99),
+        "dtype": draw.choice([torch.float32, torch.bfloat16]),
+    }
+    checkpoint, count = Checkpoint(str(save_model(tmp_path, shard_size="30kB", **shape))), draw.randint(2, 9)
+    layouts = [ByteLayout(checkpoint, Request(checkpoint.layer(1), number, count)) for number in range(count)]
+    slices = [layout.read_own() for layout in layouts]
+    assert max(map(len, slices)) - min(map(len, slices)) <= 1
+    expected = {name: tensor for name, tensor in tensors_of(tmp_path).items() if ".layers.1." in name}
+    torch.testing.assert_close(layouts[0].views(torch.cat(slices)), expected, rtol=0, atol=0)
+
+
+def test_artifacts_of_any_shapes_reach_every_worker():
+    def gather(worker):
+        own = worker.group.id
+        tensors = {f"t{own}": torch.full((own, 3), own, dtype=[torch.bool, torch.int16, torch.bfloat16][own])}
+        return worker.group.all_gather(Artifact(tensors, {"é": "x" * own}))
+
+    pool = ForkedPool(lambda device: Worker(device, None, None), "aab")
+    pool.start()
+    try:
+        results = pool.run(gather)
+    finally:
+        pool.close()
+    for artifacts in results:
+        assert [artifact.facts for artifact in artifacts] == [{"é": ""}, {"é": "x"}, {"é": "xx"}]
+        assert [one.tensors[f"t{n}"].tolist() for n, one in enumerate(artifacts)] == [
+            [],
+            [[1] * 3],
+            [[2] * 3] * 2,
+        ]
+
+
+@pytest.mark.parametrize("name", ["auto", "svd-llm", "remap"])
+def test_the_workers_write_the_shards_and_take_the_checksums(job, monkeypatch, name):
+    """The coordinator's copies of these functions would fail."""
+    monkeypatch.setattr(digests, "_WORTH_WORKERS", 0)
+    monkeypatch.setattr(digests, "file_digest", None)
+    left, deal = [], export.in_rounds
+    monkeypatch.setattr(
+        export, "in_rounds", lambda tasks, workers: left.extend(tasks) or deal(tasks, workers)
     )
-    expected, found = (logits_of(rankfold.load(report.output)) for report in (one, two))
-    assert torch.dist(expected, found) < 0.02 * expected.norm()
+    monkeypatch.setattr(export.stage, "write_shard", None)
+    output = Store(run_on(job(evaluation={"samples": 1}, **JOBS[name]), 2).output).folder.path
+    assert left == [0]  # the embedding's shard; the layers' were written behind their fits
+    files = json.loads((output / "rankfold-manifest.json").read_text())["files"]
+    assert {name: file_digest(output / name) for name in files} == files
 
 
-def test_no_step_runs_after_one_that_failed_or_lacked_its_argument(actors, tmp_path):
-    def fail(worker):
-        raise rankfold.InputError("the cause")
+def test_a_store_that_the_workers_cannot_see_is_refused_before_any_work(job, tmp_path, monkeypatch):
+    def elsewhere(device):
+        return Worker(device, str(tmp_path / "their-own-disk"), None)
 
-    def publish(worker, name, *parts):
-        (tmp_path / name).touch()
-
-    failed = actors.call(0, fail)
-    actors.send(0, publish, "after the failure")
-    actors.send(1, publish, "with its result", failed)
-    actors.send(1, publish, "after the gap")
-    with pytest.raises(rankfold.InputError, match="the cause"):
-        actors.settle()
-    actors.recover()
-    actors.fetch(actors.call_all(publish, "after recovery"))
-    assert [path.name for path in tmp_path.iterdir()] == ["after recovery"]
-
-
-def test_a_store_that_the_workers_cannot_see_is_refused_before_any_work(job, run_on, tmp_path):
+    monkeypatch.setattr("rankfold.cluster.engine.make_pool", lambda *args: ForkedPool(elsewhere, "ab"))
     with pytest.raises(rankfold.InputError, match="not every worker sees"):
-        run_on(job(), 2, sees=str(tmp_path / "their-own-disk"))
+        rankfold.run(job())
     assert not statistics_in(tmp_path / "out")
-
-
-def test_more_workers_than_the_cluster_has_room_for_end_a_bounded_wait(job, actors):
-    with pytest.raises(rankfold.InputError, match="2 of 2 workers found no free GPU"):
-        rankfold.run(job(cluster={"address": "auto", "workers": 2, "device": "cuda", "timeout": 1}))
 
 
 def test_more_gpus_than_this_machine_has_are_refused(job):

@@ -1,6 +1,6 @@
 """A worker's part in writing one token: the embedding, some layers, or the choice.
 
-A step that is given weights uses them once. Given None, it uses those that the worker holds.
+Weights that the worker does not hold are `streamed`: it takes them from its reader, and uses them once.
 """
 
 from collections.abc import Iterator
@@ -10,9 +10,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from rankfold.models.checkpoint import Tensors, Weights
+from rankfold.models.checkpoint import Weights
 from rankfold.models.decoding import Decoding, Feed
-from rankfold.workers.worker import Worker, is_finite
+from rankfold.workers.finite import is_finite, require_all
+from rankfold.workers.worker import Worker
 
 
 @dataclass(frozen=True)
@@ -41,65 +42,57 @@ def pick(logits: Tensor, sampling: Sampling, draws: Tensor) -> Tensor:
     return torch.searchsorted(mass, targets)[:, 0].clamp_max(mass.shape[1] - 1)
 
 
-def _owned(worker: Worker, tensors: Tensors) -> Tensors:
-    """A tensor that came through Ray would keep its place in the object store for as long as it is held."""
-    copies = {}
-    for key, tensor in {id(tensor): tensor for tensor in tensors.values()}.items():
-        converted = tensor.is_floating_point() and tensor.dtype != worker.model.dtype
-        copies[key] = tensor.to(worker.device, copy=not converted)
-    return {name: copies[id(tensor)] for name, tensor in tensors.items()}
+def hold_layer(worker: Worker, index: int) -> None:
+    weights = worker.reader.take()
+    # Forms repack their tensors, and a view that remained would keep the whole stored layer in memory.
+    tensors = {name: t.clone() if weights.forms else t for name, t in weights.tensors.items()}
+    worker.resident[index] = worker.layer(index, Weights(tensors, weights.forms))
 
 
-def hold_layer(worker: Worker, index: int, weights: Weights) -> None:
-    worker.kept["layer", index] = worker.layer(index, Weights(_owned(worker, weights.tensors), weights.forms))
-
-
-def hold_outer(worker: Worker, tensors: Tensors) -> None:
-    worker.model.load_outer(_owned(worker, tensors))
+def hold_outer(worker: Worker) -> None:
+    worker.model.load_outer(worker.reader.take().tensors)
 
 
 @contextmanager
-def _outer(worker: Worker, tensors: Tensors | None) -> Iterator[None]:
-    if tensors is not None:
-        worker.model.load_outer(tensors)
+def _outer(worker: Worker, streamed: bool) -> Iterator[None]:
+    if streamed:
+        hold_outer(worker)
     yield
-    if tensors is not None:
+    if streamed:
         worker.model.load_outer({})
 
 
 def _decoding(worker: Worker, batch: int, feed: Feed) -> Decoding:
-    if ("decoding", batch) not in worker.kept:
-        worker.kept["decoding", batch] = Decoding(worker.model, feed)
-    return worker.kept["decoding", batch]
+    if batch not in worker.decodings:
+        worker.decodings[batch] = Decoding(worker.model, feed)
+    return worker.decodings[batch]
 
 
-def embed(worker: Worker, batch: int, feed: Feed, stem: Tensors | None) -> Tensor:
-    with _outer(worker, stem):
+def embed(worker: Worker, batch: int, feed: Feed, streamed: bool) -> Tensor:
+    with _outer(worker, streamed):
         return _decoding(worker, batch, feed).embed(feed)
 
 
-def run(
-    worker: Worker, batch: int, feed: Feed, hidden: Tensor, span: range, weights: Weights | None
-) -> Tensor:
+def run(worker: Worker, batch: int, feed: Feed, hidden: Tensor, span: range) -> Tensor:
     layers = {
-        index: worker.kept["layer", index] if weights is None else worker.model.layer(index, weights)
+        index: worker.resident[index]
+        if index in worker.resident
+        else worker.model.layer(index, worker.reader.take())
         for index in span
     }
     output = _decoding(worker, batch, feed).run(feed, layers, hidden.to(worker.device))
     return output[:, -1].clone() if span.stop == len(worker.model.templates) else output
 
 
-def choose(
-    worker: Worker, hidden: Tensor, head: Tensors | None, sampling: Sampling, draws: Tensor
-) -> list[int]:
+def choose(worker: Worker, hidden: Tensor, streamed: bool, sampling: Sampling, draws: Tensor) -> list[int]:
     tokens, step = [], worker.limits.logit_rows
-    with _outer(worker, head):
+    with _outer(worker, streamed):
         for rows, row_draws in zip(hidden.split(step), draws.split(step), strict=True):
             logits = worker.model.logits(rows.to(worker.device))
-            worker.require_finite([is_finite(logits)], "the model's output")
+            require_all([is_finite(logits)], "the model's output")
             tokens += pick(logits, sampling, row_draws.to(worker.device)).tolist()
     return tokens
 
 
 def forget(worker: Worker, batch: int) -> None:
-    worker.kept.pop(("decoding", batch), None)
+    worker.decodings.pop(batch, None)

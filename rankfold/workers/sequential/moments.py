@@ -12,12 +12,11 @@ import torch
 from torch import Tensor
 
 from rankfold.config.recipe import Recipe
-from rankfold.methods.products import linear
-from rankfold.models.checkpoint import Tensors
+from rankfold.methods.products import linear, packed_size
 from rankfold.models.structure import Group
+from rankfold.workers.sequential.streams import Streams
 from rankfold.workers.statistics import has_gap, is_wide
-from rankfold.workers.streams import opened
-from rankfold.workers.sums import Sums, weighted
+from rankfold.workers.sums import Shapes, Sums, weighted
 from rankfold.workers.task import LayerTask
 from rankfold.workers.worker import Worker
 
@@ -34,6 +33,17 @@ def is_anchored(group: Group, recipe: Recipe) -> bool:
     return recipe.anchor > 0 and is_attention_output(group)
 
 
+def moment_shapes(group: Group, recipe: Recipe) -> Shapes:
+    shapes: Shapes = {"weight": (1,), "R": (packed_size(group.n),)}
+    if is_anchored(group, recipe):
+        shapes["R_t"] = shapes["R"]
+    if is_corrected(group, recipe) and all(is_wide(member, recipe) for member in group.members):
+        shapes |= {f"{member.name}.error": (member.m, member.n) for member in group.members}
+    elif is_corrected(group, recipe):
+        shapes["shift"] = (group.n, group.n)
+    return shapes
+
+
 def _token_weights(worker: Worker, task: LayerTask, group: Group) -> Tensor | None:
     """[sequences, length], or None where all are 1. Sequences that judge refinement count for nothing."""
     guard = worker.shape[0] - task.samples
@@ -46,23 +56,24 @@ def _token_weights(worker: Worker, task: LayerTask, group: Group) -> Tensor | No
     return torch.nn.functional.pad(weights, (0, 0, 0, guard))
 
 
-def measure(worker: Worker, group: Group) -> Tensors:
-    layer = opened(worker)
-    recipe, sums = layer.task.recipe, Sums()
+def measure(worker: Worker, layer: Streams, group: Group) -> Sums:
+    """Over this worker's shard."""
+    recipe = layer.task.recipe
+    sums = Sums(moment_shapes(group, recipe), worker.device)
     corrected, anchored = is_corrected(group, recipe), is_anchored(group, recipe)
     all_weights = _token_weights(worker, layer.task, group)
     for batch in worker.batches:
         weights = None if all_weights is None else batch.part_of(all_weights).flatten()
         student = layer.student.input_of(group, batch)
         x = weighted(student, weights)
-        sums.add_count("weight", x.new_ones(len(x)) if weights is None else weights)
+        sums.add("weight", len(x) if weights is None else weights.sum())
         sums.add_gram("R", x)
         if not (corrected or anchored):
             continue
         teacher = layer.teacher.input_of(group, batch, finish_block=True)
         if anchored:
             sums.add_gram("R_t", weighted(teacher, weights))
-        if corrected and not all(is_wide(member, recipe) for member in group.members):
+        if "shift" in sums:
             sums.add_outer("shift", weighted(teacher - student, weights), x)
         elif corrected:
             for member in group.members:
@@ -73,4 +84,4 @@ def measure(worker: Worker, group: Group) -> Tensors:
                     )
                     error = error + gap
                 sums.add_outer(f"{member.name}.error", weighted(error, weights), x)
-    return dict(sums)
+    return sums

@@ -9,12 +9,10 @@ from rankfold.methods.factors import product_norm
 from rankfold.methods.int4 import round_factors, round_int4
 from rankfold.methods.products import symmetric_product
 from rankfold.methods.whitening import Metric
-from rankfold.models.checkpoint import Tensors
-from rankfold.models.structure import Group, Projection
+from rankfold.models.structure import Projection
 from rankfold.workers.encoding import Fitted
+from rankfold.workers.sequential.targets import Targets
 from rankfold.workers.statistics import input_damping, is_wide
-from rankfold.workers.targets import Targets
-from rankfold.workers.worker import Worker
 
 
 @dataclass(frozen=True)
@@ -50,30 +48,23 @@ def _truncate(targets: Targets, member: Projection, target: Tensor, rank: int) -
     return truncation, retries
 
 
-def _fit(targets: Targets, member: Projection, refine: bool) -> Fitted:
-    task, encoder = targets.task, targets.task.encoder(targets.group)
-    target, rank = targets.target(member), task.shares[member.name].rank
+def solve(targets: Targets, member: Projection) -> tuple[Fitted, Truncation | None]:
+    task, encoder = targets.task, targets.task.encoder(targets.worker, targets.group)
+    target, rank = targets.target(member), task.choices[member.name].rank
     int4, damping = task.encoding.rounding == "int4", input_damping(task.recipe)
     if rank is None and int4:
         rounded = round_int4(target, targets.gram(), damping, task.dtype)
-        return encoder.form(member, {"form": "dense"}, {"matrix": encoder.int4_part(rounded)})
+        return encoder.form(member, {"form": "dense"}, {"matrix": encoder.int4_part(rounded)}), None
     if rank is None:
-        return encoder.dense(member, target, changed=targets.is_corrected(member))
+        return encoder.dense(member, target, changed=targets.is_corrected(member)), None
 
     truncation, retries = _truncate(targets, member, target, rank)
-    if refine:
-        targets.worker.kept["truncation", member.name] = truncation
     if int4:
         seed = hash((task.seed, task.index, task.layout.projections.index(member)))
         left, right = round_factors(target, truncation.right, targets.gram(), damping, task.dtype, seed)
         fitted = encoder.low_rank(member, encoder.int4_part(left), encoder.int4_part(right), rank)
     else:
         fitted = encoder.factored(member, truncation.left, truncation.right)
-    return fitted.noting(member.name, damping=truncation.input_metric.damping, guard_retries=retries)
-
-
-def solve(worker: Worker, group: Group, members: list[Projection], refine: bool, *slices: Tensors) -> Fitted:
-    targets, fitted = Targets(worker, group, worker.joined(slices)), Fitted()
-    for member in members:
-        fitted |= _fit(targets, member, refine)
-    return fitted
+    return fitted.noting(
+        member.name, damping=truncation.input_metric.damping, guard_retries=retries
+    ), truncation

@@ -11,12 +11,13 @@ from rankfold.errors import RankfoldError
 from rankfold.methods.correction import regress, ridged
 from rankfold.methods.products import unpack_gram
 from rankfold.methods.whitening import Damping, Metric
-from rankfold.models.checkpoint import Tensors
 from rankfold.models.structure import Group, Projection
-from rankfold.workers.moments import is_anchored
+from rankfold.workers.finite import is_finite, require_all
+from rankfold.workers.sequential.moments import is_anchored
+from rankfold.workers.sequential.streams import Streams
 from rankfold.workers.statistics import input_damping
-from rankfold.workers.streams import opened
-from rankfold.workers.worker import Worker, is_finite
+from rankfold.workers.sums import Sums
+from rankfold.workers.worker import Worker
 
 Fit = TypeVar("Fit")
 
@@ -24,12 +25,12 @@ _NORM_LIMIT = 10
 
 
 class Targets:
-    def __init__(self, worker: Worker, group: Group, sums: Tensors) -> None:
-        self.worker, self.group, self.layer = worker, group, opened(worker)
+    def __init__(self, worker: Worker, layer: Streams, group: Group, sums: Sums) -> None:
+        self.worker, self.group, self.layer = worker, group, layer
         self.task, self.recipe = self.layer.task, self.layer.task.recipe
         self.what = f"{group.name} in layer {self.task.index}"
         self.sums = sums
-        worker.require_finite([is_finite(total) for total in self.sums.values()], f"a moment of {self.what}")
+        require_all([is_finite(sums.flat)], f"a moment of {self.what}")
         self.count = float(sums["weight"]) or 1.0
         self.statistics = self.task.statistics(worker, group)
 
@@ -70,7 +71,7 @@ class Targets:
         )
 
     def source(self, member: Projection) -> Tensor:
-        return member.weight(self.layer.source.tensors).to(self.worker.device).double()
+        return member.weight(self.layer.source.tensors).double()
 
     def is_corrected(self, member: Projection) -> bool:
         return "shift" in self.sums or f"{member.name}.error" in self.sums

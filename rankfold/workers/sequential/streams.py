@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -12,8 +11,9 @@ from rankfold.models.checkpoint import Weights
 from rankfold.models.streaming import StopForward, first_tensor
 from rankfold.models.structure import Group
 from rankfold.workers.encoding import Fitted
+from rankfold.workers.finite import is_finite, require_all
 from rankfold.workers.task import LayerTask
-from rankfold.workers.worker import Batch, Worker, is_finite
+from rankfold.workers.worker import Batch, Worker
 
 
 class Stream:
@@ -21,6 +21,7 @@ class Stream:
 
     def __init__(self, worker: Worker, name: str, task: LayerTask, layer: nn.Module) -> None:
         self.worker, self.name, self.task, self.layer = worker, name, task, layer
+        self._output_lengths: dict[str, int] = {}  # of each block's tuple; 0 where it returns a tensor
 
     def hidden(self, batch: Batch) -> Tensor:
         return self.worker.cache.get((self.name, batch.sequences))
@@ -29,7 +30,7 @@ class Stream:
         return self.name, block, batch.sequences
 
     def _run(self, batch: Batch, stop_after: str | None = None, keep: bool = True) -> Tensor | None:
-        cache, lengths = self.worker.cache, self.worker.kept.setdefault("output lengths", {})
+        cache, lengths = self.worker.cache, self._output_lengths
 
         def remembered(block: str, compute: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             key = self._block_key(block, batch)
@@ -85,69 +86,27 @@ class Stream:
             checks.append(is_finite(output))
             self.worker.cache.put((self.name, batch.sequences), output)
             self.forget(batch)
-        self.worker.require_finite(checks, f"the {self.name}'s output of layer {self.task.index}")
+        require_all(checks, f"the {self.name}'s output of layer {self.task.index}")
 
     def forget(self, batch: Batch) -> None:
         for block in self.task.layout.branches:
             self.worker.cache.drop(self._block_key(block, batch))
 
 
-@dataclass
-class OpenLayer:
-    task: LayerTask
-    source: Weights
-    placed: Weights  # the source on the device, shared by teacher and student
-    teacher: Stream
-    student: Stream
-    fitted: Fitted
+class Streams:
+    """Both streams inside one layer. They share the source's weights until the student's are replaced."""
 
-    def build(self, worker: Worker, fitted: Fitted) -> nn.Module:
-        return worker.model.layer(self.task.index, self.placed | fitted.weights)
+    def __init__(self, worker: Worker, task: LayerTask, source: Weights) -> None:
+        self.worker, self.task, self.source = worker, task, source
+        teacher = worker.layer(task.index, source)
+        self.placed = Weights(teacher.state_dict(), {})  # in the dtype that layers compute in
+        self.teacher = Stream(worker, "teacher", task, teacher)
+        self.student = Stream(worker, "student", task, self.build(Fitted()))
 
+    def build(self, fitted: Fitted) -> nn.Module:
+        return self.worker.model.layer(self.task.index, self.placed | fitted.weights)
 
-def opened(worker: Worker) -> OpenLayer:
-    return worker.kept["layer"]
-
-
-def split_streams(worker: Worker, teacher: bool) -> None:
-    for batch in worker.batches:
-        hidden = worker.cache.pop(worker.hidden_key(0, batch.sequences))
-        for name in ("teacher", "student") if teacher else ("student",):
-            worker.cache.put((name, batch.sequences), hidden)
-
-
-def open_layer(worker: Worker, task: LayerTask, weights: Weights) -> None:
-    teacher = worker.layer(task.index, weights)
-    placed = Weights(teacher.state_dict(), {})
-    student = Stream(worker, "student", task, worker.model.layer(task.index, placed))
-    worker.kept["layer"] = OpenLayer(
-        task, weights, placed, Stream(worker, "teacher", task, teacher), student, Fitted()
-    )
-
-
-def install(worker: Worker, *fits: Fitted) -> None:
-    """Puts fitted matrices into the student, as they will be stored."""
-    layer = opened(worker)
-    for fitted in fits:
-        layer.fitted |= fitted
-    if layer.task.recipe.student_inputs:
-        layer.student.layer = layer.build(worker, layer.fitted)
-
-
-def install_stored(worker: Worker, key: str) -> None:
-    install(worker, Fitted.of(worker.store.read(key)))
-
-
-def publish(worker: Worker, key: str) -> None:
-    layer = opened(worker)
-    layer.task.publish(worker, key, layer.fitted)
-
-
-def advance_teacher(worker: Worker) -> None:
-    opened(worker).teacher.advance()
-
-
-def close_layer(worker: Worker, advance: bool) -> None:
-    if advance:
-        opened(worker).student.advance()
-    worker.kept.clear()
+    def install(self, fitted: Fitted) -> None:
+        """Gives the student the layer's fitted matrices, as they will be stored."""
+        if self.task.recipe.student_inputs:
+            self.student.layer = self.build(fitted)

@@ -9,8 +9,10 @@ from rankfold.methods.int8 import rounding_error
 from rankfold.models.checkpoint import Tensors, Weights
 from rankfold.models.structure import Projection
 from rankfold.workers.encoding import Fitted
-from rankfold.workers.sums import Sums
-from rankfold.workers.sweep import Stream
+from rankfold.workers.publishing import load_fitted, publish_layer
+from rankfold.workers.stages import sweep
+from rankfold.workers.stages.sweep import GradientKind
+from rankfold.workers.sums import Shapes, Sums
 from rankfold.workers.task import LayerTask
 from rankfold.workers.worker import Batch, Worker
 
@@ -34,43 +36,53 @@ def rows_of(member: Projection, rank: int | None) -> list[FactorRows]:
     ]
 
 
+def row_shapes(candidates: Sequence[FactorRows]) -> Shapes:
+    return {rows.tensor: (rows.count,) for rows in candidates}
+
+
 class RowObserver:
     """Sums ⟨γ, Q8(r) − r⟩ for every row r (IO-SVD, equation 66), so no gradient matrix leaves the worker."""
 
-    def __init__(self, task: LayerTask, worker: Worker, layer: nn.Module, stored: Weights) -> None:
+    def __init__(self, worker: Worker, task: LayerTask, layer: nn.Module, stored: Weights) -> None:
         members = [member for group in task.groups for member in group.members]
-        self.rows = [rows for member in members for rows in rows_of(member, task.shares[member.name].rank)]
+        self.rows = [rows for member in members for rows in rows_of(member, task.choices[member.name].rank)]
         self.parameters = [layer.get_parameter(rows.tensor).requires_grad_() for rows in self.rows]
         # A GPU holds float16 weights in bfloat16, which moves them by a good part of an int8 step.
         self.errors = [
-            rounding_error(stored.tensors[rows.tensor].to(worker.device).movedim(rows.axis, 0), task.dtype)
+            rounding_error(stored.tensors[rows.tensor].movedim(rows.axis, 0), task.dtype)
             for rows in self.rows
         ]
-        self.totals = Sums()
+        self.sums = Sums(row_shapes(self.rows), worker.device)
 
     def watched(self) -> Sequence[Tensor]:
         return self.parameters
 
-    def add_gradients(self, stream: Stream, gradients: Sequence[Tensor]) -> None:
+    def add_gradients(self, kind: GradientKind, gradients: Sequence[Tensor]) -> None:
         for rows, gradient, error in zip(self.rows, gradients, self.errors, strict=True):
-            self.totals.add(rows.tensor, (gradient.movedim(rows.axis, 0) * error).sum(1))
+            self.sums.add(rows.tensor, (gradient.movedim(rows.axis, 0) * error).sum(1))
 
     def finish_batch(self, batch: Batch) -> None:
         pass
 
-    def sums(self) -> dict[str, Tensors]:
-        return {"rows": dict(self.totals)}
+
+def score_rows(worker: Worker, task: LayerTask, truncated_key: str, key: str) -> None:
+    """Part of a backward sweep of the loss through the truncated model."""
+    weights = sweep.take_weights(worker, task.index, truncated_key)
+    layer = worker.layer(task.index, weights)
+    observer = RowObserver(worker, task, layer, weights)
+    sweep.backward(worker, task.index, layer, ["label"], observer)
+    worker.reduce_and_publish(observer.sums, task.index, key, f"layer {task.index}")
 
 
-def round_rows(
-    worker: Worker, task: LayerTask, source: Weights, truncated_key: str, chosen: Tensors, key: str
-) -> int:
-    truncated = Fitted.of(worker.store.read(truncated_key))
-    tensors, fitted = (source | truncated.weights).tensors, Fitted(notes=truncated.notes)
+def round_rows(worker: Worker, task: LayerTask, truncated_key: str, chosen: Tensors, key: str) -> None:
+    """Each worker takes whole layers."""
+    truncated = load_fitted(worker, truncated_key)
+    tensors, fitted = (worker.reader.take() | truncated.weights).tensors, Fitted(notes=truncated.notes)
+    chosen = {name: mask.to(worker.device) for name, mask in chosen.items()}
     for group in task.groups:
-        encoder = task.encoder(group)
+        encoder = task.encoder(worker, group)
         for member in group.members:
-            rank = task.shares[member.name].rank
+            rank = task.choices[member.name].rank
             candidates = rows_of(member, rank)
             if rank is not None:
                 left, right = (
@@ -82,9 +94,4 @@ def round_rows(
                 fitted |= encoder.form(member, {"form": "dense"}, {"matrix": part})
             else:
                 fitted |= encoder.dense(member, member.weight(tensors), changed=True)
-    task.publish(worker, key, fitted)
-    return task.index
-
-
-def truncated(worker: Worker, source: Weights, key: str) -> Weights:
-    return source | Fitted.of(worker.store.read(key)).weights
+    publish_layer(worker, task, key, fitted)

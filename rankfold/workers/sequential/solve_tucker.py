@@ -8,11 +8,10 @@ from torch import Tensor
 from rankfold.config.recipe import Recipe
 from rankfold.methods import factors, tucker
 from rankfold.methods.whitening import Metric
-from rankfold.models.checkpoint import Tensors
 from rankfold.models.structure import Group
 from rankfold.workers.encoding import Fitted
-from rankfold.workers.targets import Targets
-from rankfold.workers.worker import Worker
+from rankfold.workers.sequential.targets import Targets
+from rankfold.workers.task import LayerTask
 
 
 def _copies(group: Group, recipe: Recipe) -> Tensor:
@@ -33,14 +32,23 @@ def tucker_shapes(group: Group, recipe: Recipe, size: int, value_bytes: int) -> 
     return budget.candidates(torch.Size([int(_copies(group, recipe).sum()), group.heads.width, group.n]))
 
 
-def solve_tucker(worker: Worker, group: Group, *slices: Tensors) -> Fitted:
+def is_tucker(task: LayerTask, group: Group) -> bool:
+    """Whether the group is fitted as one tensor: the method says so, and its bytes allow it."""
+    choices = [task.choices[member.name] for member in group.members]
+    if task.recipe.qkv != "tucker" or group.heads is None or all(choice.rank is None for choice in choices):
+        return False
+    size = sum(choice.size for choice in choices)
+    return bool(tucker_shapes(group, task.recipe, size, task.encoding.value_bytes))
+
+
+def solve_tucker(targets: Targets) -> Fitted:
+    worker, group = targets.worker, targets.group
     assert group.heads is not None
-    targets = Targets(worker, group, worker.joined(slices))
     task, recipe = targets.task, targets.recipe
     target = torch.cat([targets.target(member) for member in group.members]).view(
         -1, group.heads.width, group.n
     )
-    size = sum(task.shares[member.name].size for member in group.members)
+    size = sum(task.choices[member.name].size for member in group.members)
     shapes = tucker_shapes(group, recipe, size, task.encoding.value_bytes)
     copies = _copies(group, recipe).to(worker.device)
     first_copies = copies.cumsum(0) - copies
@@ -76,7 +84,7 @@ def solve_tucker(worker: Worker, group: Group, *slices: Tensors) -> Fitted:
     )
     core, right = factors.balance(core.flatten(0, 1), right, task.dtype)
 
-    encoder, fitted = task.encoder(group), Fitted()
+    encoder, fitted = task.encoder(worker, group), Fitted()
     shape, start = shapes[0], 0
     for member in group.members:
         heads = slice(start, start := start + member.m // group.heads.width)

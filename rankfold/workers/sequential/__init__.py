@@ -1,0 +1,1 @@
+"""The parts of the sequential pass, which `stages/fit.py` joins."""
