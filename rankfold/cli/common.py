@@ -15,7 +15,7 @@ from typing import Annotated, Any
 
 import typer
 
-from rankfold.errors import RankfoldError
+from rankfold.errors import RankfoldError, displayable, plain
 
 JobFile = Annotated[Path, typer.Argument(metavar="JOB.yaml", show_default=False)]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[key.sub=value ...]", show_default=False)]
@@ -31,7 +31,7 @@ Memory = Annotated[str | None, typer.Option(help="Cap on a worker's host memory,
 class _Stderr(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         # Looked up each time: a progress bar swaps it, to keep lines above itself.
-        print(record.getMessage(), file=sys.stderr, flush=True)
+        print(displayable(record.getMessage()), file=sys.stderr, flush=True)
 
 
 @contextmanager
@@ -52,7 +52,7 @@ def reported(on_stop: str = "") -> Iterator[None]:
         typer.echo(f"error: {error}", err=True)
         raise typer.Exit(error.exit_status) from None
     except OSError as error:
-        typer.echo(f"error: {error}. {on_stop}", err=True)
+        typer.echo(f"error: {displayable(error)}. {on_stop}", err=True)
         raise typer.Exit(1) from None
     finally:
         signal.signal(signal.SIGTERM, handler)
@@ -60,8 +60,8 @@ def reported(on_stop: str = "") -> Iterator[None]:
 
 @cache
 def import_libraries() -> None:
-    """torch and transformers make many objects that never die. Keeping the collector off them saves a
-    quarter of a command's start and exit."""
+    """Imports torch and transformers with the garbage collector off. Their objects live until exit, and not
+    scanning them saves a quarter of a command's start and exit."""
     gc.disable()
     try:
         import_module("rankfold.models.checkpoint")
@@ -71,9 +71,13 @@ def import_libraries() -> None:
 
 
 def show(as_json: bool, value: Any, *text: Any) -> None:
-    from rich.console import Console
-
+    """Prints a result: `value` as JSON, or else `text`, which is anything that rich renders."""
     if as_json:
         typer.echo(json.dumps(value, indent=2))
-    else:
-        Console().print(*text)
+        return
+    from rich.console import Console, Group
+    from rich.segment import Segments
+
+    console = Console()
+    pieces = (piece._replace(text=plain(piece.text)) for piece in console.render(Group(*text)))
+    console.print(Segments(pieces), crop=False)

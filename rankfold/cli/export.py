@@ -6,7 +6,7 @@ import typer
 
 from rankfold.cli.common import Model, Trust, import_libraries, reported
 from rankfold.config.units import show_bytes
-from rankfold.errors import InputError
+from rankfold.errors import InputError, displayable
 
 
 def export(
@@ -33,4 +33,4 @@ def export(
         from rankfold.models.convert import CompressedTensorsFormat, DenseFormat
 
         size = convert(model, out, DenseFormat if dense else CompressedTensorsFormat, trust_remote_code)
-        typer.echo(f"Wrote {out} ({show_bytes(size)})")
+        typer.echo(displayable(f"Wrote {out} ({show_bytes(size)})"))

@@ -3,6 +3,7 @@
 import typer
 
 from rankfold.cli.common import AsJson, JobFile, Overrides, import_libraries, reported, show
+from rankfold.errors import displayable
 
 
 def run(job_file: JobFile, overrides: Overrides = None, as_json: AsJson = False) -> None:
@@ -43,7 +44,7 @@ def clean(job_file: JobFile, overrides: Overrides = None) -> None:
         from rankfold.storage.store_root import StoreRoot
 
         root = StoreRoot(load_job(job_file, overrides or ()).store_location)
-        typer.echo(f"Freed {show_bytes(root.clean())} in {root.folder.location}")
+        typer.echo(displayable(f"Freed {show_bytes(root.clean())} in {root.folder.location}"))
 
 
 def schema() -> None:

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from rankfold.cli.common import AsJson, JobFile, Overrides, reported, show
-from rankfold.errors import InputError
+from rankfold.errors import InputError, displayable, without_passwords
 
 _ADDRESS = typer.Option(
     envvar="RAY_API_SERVER_ADDRESS", help="The cluster's dashboard, such as http://head:8265."
@@ -63,7 +63,9 @@ def logs(
         from rankfold.cluster.jobs_api import JobsApi
 
         def write(text: str) -> None:
-            typer.echo(json.dumps({"log": text}) if as_json else text, nl=as_json)
+            typer.echo(
+                json.dumps({"log": without_passwords(text)}) if as_json else displayable(text), nl=as_json
+            )
 
         api = JobsApi(address)
         job = api.find(job_id)

@@ -5,9 +5,10 @@ import time
 from dataclasses import asdict
 from typing import Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, field_validator
 
 from rankfold.config.job import Job
+from rankfold.errors import without_passwords
 from rankfold.reporting.position import STATUS_SECONDS, Position
 from rankfold.storage.store_root import StoreRoot
 
@@ -25,6 +26,11 @@ class JobStatus(BaseModel):
     workers: int | None = None
     left: str | None = None
     message: str | None = None
+
+    @field_validator("job", "output", "message")
+    @classmethod
+    def _hide_passwords(cls, text: str | None) -> str | None:
+        return text and without_passwords(text)
 
     def detail(self) -> str:
         if self.message or self.stage is None or self.state == "succeeded":

@@ -44,7 +44,7 @@ def _submitted(details: Any) -> Submitted | None:
 
 class JobsApi:
     def __init__(self, address: str) -> None:
-        if not address.startswith(("http://", "https://")) or "@" in address:
+        if not address.startswith(("http://", "https://")) or "@" in address or "?" in address:
             raise InputError(
                 "--address: give the dashboard's URL, such as http://head:8265, without a password"
             )

@@ -1,6 +1,6 @@
 """The job: what to compress, how far, on which data and where. docs/jobs.md is the reference."""
 
-import re
+from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
@@ -13,8 +13,9 @@ from pydantic import (
 )
 
 from rankfold.config.recipe import METHODS, Method, Precision, Recipe
-from rankfold.config.section import Count, Positive, Section, Text, Texts
+from rankfold.config.section import Count, Location, PathText, Positive, Section, Text, Texts
 from rankfold.config.sources import Calibration, Evaluation
+from rankfold.errors import without_passwords
 
 _KEEP_MEANING = "the share of the targeted weights' bytes that remains: 0.8 removes a fifth"
 
@@ -44,6 +45,18 @@ def _recipe(method: Method, precision: Precision, refine: bool, options: dict[st
     return Recipe(**settings | options)
 
 
+def _texts(value: Any, field: str = "") -> Iterator[tuple[str, str]]:
+    """Every string in a dumped job, with the name of its field."""
+    if isinstance(value, str):
+        yield field, value
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            yield from _texts(item, f"{field}.{key}".lstrip("."))
+    elif isinstance(value, list):
+        for item in value:
+            yield from _texts(item, field)
+
+
 class Cluster(Section):
     workers: Count | None = Field(
         default=None, description="Default: one per GPU, else 1. More than one starts Ray."
@@ -55,13 +68,20 @@ class Cluster(Section):
     memory: Bytes | None = Field(
         default=None, description="A cap on each worker's host memory, such as 16GB."
     )
-    scratch: Text | None = Field(
+    scratch: PathText | None = Field(
         default=None, description="The folder where activations spill. Default: the temporary folder."
     )
     timeout: Positive = Field(
         default=120,
         description="Seconds that the workers may be silent, make no progress, or wait for a free GPU.",
     )
+
+    @field_validator("address")
+    @classmethod
+    def _no_password(cls, address: str | None) -> str | None:
+        if address and "@" in address:
+            raise ValueError("must hold no user or password; the cluster's token goes in RAY_AUTH_TOKEN")
+        return address
 
     @property
     def is_here(self) -> bool:
@@ -74,11 +94,11 @@ class Job(Section):
         ("ratio", "compression_ratio", "param_ratio", "sparsity"), f"write `keep`, {_KEEP_MEANING}"
     )
 
-    model: Text = Field(description="A hub id or a folder, with float weights in safetensors files.")
+    model: PathText = Field(description="A hub id or a folder, with float weights in safetensors files.")
     revision: Text | None = Field(
         default=None, description="A branch, tag or commit of a hub model. Default: `main`."
     )
-    output: Text = Field(description="A new or empty folder, or s3://bucket/prefix.")
+    output: Location = Field(description="A new or empty folder, or s3://bucket/prefix.")
     keep: float | list[float] | None = Field(
         default=None,
         description="The share of the targets' bytes that remains, as 0.6 or 60%; or a list of them.",
@@ -108,7 +128,7 @@ class Job(Section):
     evaluation: Evaluation | None = Field(
         default=Evaluation(), description="The text that both models are scored on. `null` skips it."
     )
-    store: Text | None = Field(
+    store: Location | None = Field(
         default=None, description="A folder or s3:// prefix for finished work. Default: <output>.store."
     )
     cluster: Cluster = Field(default=Cluster(), description="Where the job runs.")
@@ -123,14 +143,6 @@ class Job(Section):
             raise ValueError("a list needs at least one value, and none twice")
         return shares
 
-    @field_validator("output", "store")
-    @classmethod
-    def _known_place(cls, location: str | None) -> str | None:
-        if location and "://" in location and not re.fullmatch(r"s3://[\w.-]+/.+", location):
-            # The value is not repeated, as it may hold a password.
-            raise ValueError("must be a folder or s3://bucket/prefix; credentials go in the environment")
-        return location
-
     @field_validator("options")
     @classmethod
     def _valid_options(cls, options: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
@@ -142,6 +154,14 @@ class Job(Section):
             options,
         )
         return recipe.model_dump(include=set(options))
+
+    @model_validator(mode="after")
+    def _no_passwords(self) -> Self:
+        """A job is copied into its report, and into a cluster's list of jobs."""
+        for field, text in _texts(self.model_dump()):
+            if without_passwords(text) != text:
+                raise ValueError(f"{field}: holds a URL with a password; credentials go in the environment")
+        return self
 
     @model_validator(mode="after")
     def _one_budget(self) -> Self:
@@ -183,6 +203,11 @@ class Job(Section):
         if isinstance(self.keep, list):
             return [f"{self.output.rstrip('/')}/keep-{keep}" for keep in self.keep]
         return [self.output]
+
+    @property
+    def output_folders(self) -> list[str]:
+        """Every folder that the job writes in, apart from its store."""
+        return list(dict.fromkeys([self.output, *self.outputs]))
 
     @property
     def store_location(self) -> str:

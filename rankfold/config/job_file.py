@@ -63,6 +63,18 @@ def _check_plain(text: bytes | str) -> None:
             raise InputError(f"nested more than {MAX_DEPTH} levels deep")
 
 
+def _without_quotation(error: Exception) -> str:
+    """PyYAML quotes the line, or a piece of it in which a password could not be recognised."""
+    if not isinstance(error, yaml.MarkedYAMLError):
+        return str(error)
+    parts = ((error.context, error.context_mark), (error.problem, error.problem_mark))
+    return ": ".join(
+        words + (f" at line {mark.line + 1}, column {mark.column + 1}" if mark else "")
+        for words, mark in parts
+        if words
+    )
+
+
 def _parse(text: bytes | str, origin: str) -> Any:
     try:
         _check_plain(text)
@@ -72,7 +84,7 @@ def _parse(text: bytes | str, origin: str) -> Any:
     except (yaml.YAMLError, InputError) as error:
         unseen = "\N{NO-BREAK SPACE}".encode() in fsencode(text)
         hint = "\nIt holds a no-break space, which YAML does not take for a space" if unseen else ""
-        raise InputError(f"{origin}: {error}{hint}") from None
+        raise InputError(f"{origin}: {_without_quotation(error)}{hint}") from None
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -124,6 +136,6 @@ def load_job(job: JobLike, overrides: Iterable[str] = ()) -> Job:
     for override in overrides:
         key, equals, value = override.partition("=")
         if not equals or key.count(".") >= MAX_DEPTH:
-            raise InputError(f"`{override}` is not an override; write key.sub=value")
-        fields = _overridden(fields, key.split("."), _parse(value, f"`{override}`"))
+            raise InputError(f"`{key}` is not an override; write key.sub=value")
+        fields = _overridden(fields, key.split("."), _parse(value, f"the override of `{key}`"))
     return checked(Job, fields)

@@ -1,10 +1,12 @@
 """The base of every section of a job: unknown keys are errors that suggest a spelling."""
 
 import difflib
+import re
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 
 def _not_a_flag(value: Any) -> Any:
@@ -17,7 +19,26 @@ def _listed(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
+def _expanded(path: str) -> str:
+    if "\0" in path:
+        raise ValueError("a path cannot hold a null character")
+    try:
+        return str(Path(path).expanduser()) if path.startswith("~") else path
+    except RuntimeError:
+        name = Path(path).parts[0]
+        raise ValueError(f"`{name}` is no user's home; write `~/` for yours, or `./{name}`") from None
+
+
+def _folder_or_s3(location: str) -> str:
+    if "://" in location and not re.fullmatch(r"s3://[\w.-]+/.+", location):
+        # The value is not repeated, as it may hold a password.
+        raise ValueError("must be a folder or s3://bucket/prefix; credentials go in the environment")
+    return location
+
+
 Text = Annotated[str, Field(min_length=1)]
+PathText = Annotated[Text, AfterValidator(_expanded)]
+Location = Annotated[PathText, AfterValidator(_folder_or_s3)]
 Texts = Annotated[list[Text], BeforeValidator(_listed)]
 Count = Annotated[int, BeforeValidator(_not_a_flag), Field(ge=1)]
 Natural = Annotated[int, BeforeValidator(_not_a_flag), Field(ge=0)]
@@ -32,7 +53,13 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False)
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        coerce_numbers_to_str=True,
+        allow_inf_nan=False,
+        hide_input_in_errors=True,
+    )
 
     # Advice for keys that other tools use and that no spelling check would find.
     foreign_keys: ClassVar[dict[str, str]] = {}

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 
+from rankfold.errors import displayable
 from rankfold.reporting.position import STATUS_SECONDS
 from rankfold.reporting.progress import Progress
 from rankfold.storage.store_root import StoreRoot
@@ -35,7 +36,7 @@ def status_writer(root: StoreRoot, progress: Progress) -> Iterator[None]:
     try:
         yield
     except BaseException as error:
-        state, message = ("failed", str(error)) if isinstance(error, Exception) else ("stopped", None)
+        state, message = ("failed", displayable(error)) if isinstance(error, Exception) else ("stopped", None)
         if progress.position:
             log.warning("last step: %s", progress.position)
         raise

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from rankfold.reporting.figures import all_rows, scored_on
+from rankfold.reporting.figures import all_rows, scored_on, size_rows
 from rankfold.reporting.public import Origin, public_job, with_public_names
 from rankfold.reporting.rendering import render
 from rankfold.reporting.report import Report
@@ -26,8 +26,10 @@ def _front_matter(report: Report, origin: Origin, sees_images: bool) -> dict[str
     }
 
 
-def render_card(report: Report, origin: Origin, files: list[str], has_code: bool, sees_images: bool) -> bytes:
-    """`files` are the output's."""
+def render_card(
+    report: Report, origin: Origin, files: list[str], has_code: bool, sees_images: bool, brief: bool = False
+) -> bytes:
+    """`files` are the output's. A `brief` card leaves out all that grows with the number of corpora."""
     report = with_public_names(report)
     job = public_job(report, origin)
     return render(
@@ -36,7 +38,8 @@ def render_card(report: Report, origin: Origin, files: list[str], has_code: bool
         origin=origin,
         job=job,
         front_matter=_front_matter(report, origin, sees_images),
-        rows=all_rows(report),
+        brief=brief,
+        rows=size_rows(report) if brief else all_rows(report),
         scored_on=scored_on,
         warnings=warnings_of(report),
         untouched=untouched_sentence(report.untouched, report.bytes.model_before),

@@ -9,6 +9,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined, select_autoescap
 from markupsafe import Markup, escape
 
 from rankfold.config.units import show_bytes, show_seconds
+from rankfold.errors import plain
 
 
 def _code_spans(text: str) -> Markup:
@@ -52,5 +53,4 @@ def _environment() -> Environment:
 
 
 def render(template: str, **values: Any) -> bytes:
-    # A lone surrogate, as in a file name that is not UTF-8, has no encoding.
-    return _environment().get_template(template).render(values).encode(errors="replace")
+    return plain(_environment().get_template(template).render(values)).encode()

@@ -7,6 +7,7 @@ from rich.table import Table
 from rich.text import Text
 
 from rankfold.config.units import show_bytes, show_seconds
+from rankfold.errors import plain
 from rankfold.reporting.figures import all_rows
 from rankfold.reporting.forecast import Forecast
 from rankfold.reporting.report import Report
@@ -18,7 +19,7 @@ def table(header: list[str], rows: Sequence[Sequence[str]]) -> Table:
     for position, title in enumerate(header):
         result.add_column(Text(title), justify="right" if position else "left", overflow="fold")
     for row in rows:
-        result.add_row(*map(Text, row))
+        result.add_row(*(Text(plain(cell)) for cell in row))  # here, so that the columns are measured right
     return result
 
 

@@ -109,3 +109,19 @@ def test_a_bad_job_is_refused_with_the_field_and_a_remedy(read, lines, message):
 def test_a_file_that_is_no_job_is_refused(read, text, overrides, message):
     with pytest.raises(InputError, match=message):
         read(text, *overrides, encoding="latin-1")
+
+
+def test_a_tilde_in_a_path_is_the_home_folder(read, monkeypatch):
+    monkeypatch.setenv("HOME", "/home/ada")
+    job = read(f"{BASE}keep: 0.6\ncluster: {{scratch: ~/x}}", "model=~/m", "output=~/out/")
+    assert (job.cluster.scratch, job.model) == ("/home/ada/x", "/home/ada/m")
+    assert (job.output, job.store_location) == ("/home/ada/out", "/home/ada/out.store")
+    with pytest.raises(InputError, match="output: `~nobody-here` is no user's home"):
+        read(f"{BASE}keep: 0.6", "output=~nobody-here/out")
+
+
+def test_bad_yaml_is_placed_by_line_and_column(read):
+    with pytest.raises(
+        InputError, match=r"job\.yaml: mapping values are not allowed here at line 4, column 10"
+    ):
+        read(f"{BASE}keep: 0.6: 1")
