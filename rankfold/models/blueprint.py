@@ -1,18 +1,22 @@
 """What is needed to build a model without its weights. It is small, so workers need no checkpoint."""
 
 import json
+import re
 import tempfile
+import textwrap
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub.errors import StrictDataclassError
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
+    PreTrainedConfig,
     PreTrainedModel,
 )
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
@@ -21,6 +25,26 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_
 from rankfold.errors import InputError
 from rankfold.models.runtime.rankfold_forms import Spec
 from rankfold.models.runtime.rankfold_model import check_format
+
+# A config can ask for further outputs, which are gathered from the layers and change no logit.
+_ONLY_LOGITS = {
+    "output_router_logits": False,
+    "output_hidden_states": False,
+    "output_attentions": False,
+    "return_dict": True,
+}
+
+
+def cause(error: BaseException) -> str:
+    """Another library's error, on one line."""
+    words = textwrap.shorten(str(error).removeprefix("model: "), 400)
+    return words if isinstance(error, InputError) else f"{type(error).__name__}: {words}"
+
+
+def attention_options(config: PreTrainedConfig) -> dict[str, str]:
+    """Keywords for building the model. sdpa would ignore a soft cap on the attention scores."""
+    capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
+    return {"attn_implementation": "eager"} if capped else {}
 
 
 @dataclass(frozen=True)
@@ -35,6 +59,8 @@ class Blueprint:
             config = json.loads((folder / "config.json").read_bytes())
             if not isinstance(config, dict):
                 raise ValueError("it is not a JSON object")
+            if not isinstance(config.get("model_type"), str):
+                raise ValueError("it names no `model_type`")
             description = config.pop("rankfold", None)
             if description:
                 check_format(description)
@@ -43,7 +69,7 @@ class Blueprint:
         if description:
             config.pop("auto_map", None)
             config |= description["source"]
-        own_code = "AutoModelForCausalLM" in config.get("auto_map", {})
+        own_code = "AutoModelForCausalLM" in (config.get("auto_map") or {})
         if config.get("model_type") not in CONFIG_MAPPING_NAMES and not (own_code and trust_remote_code):
             remedy = (
                 "it needs its own code; read that, then set `trust_remote_code: true`"
@@ -62,38 +88,73 @@ class Blueprint:
         known = self.config["model_type"] in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
         return known and "vision_config" in self.config and not self.code
 
+    @contextmanager
+    def _folder(self) -> Iterator[Path]:
+        with tempfile.TemporaryDirectory() as scratch:
+            # transformers names its copy of a model's own code after the folder, so the name must not vary.
+            folder = Path(scratch) / "rankfold_source"
+            folder.mkdir()
+            for name, content in (self.code | {"config.json": json.dumps(self.config).encode()}).items():
+                (folder / name).write_bytes(content)
+            yield folder
+
+    def _parse(self, folder: Path) -> PreTrainedConfig:
+        try:
+            return AutoConfig.from_pretrained(folder, trust_remote_code=bool(self.code))
+        except Exception as error:  # each config class validates in its own way
+            raise InputError(f"model: transformers cannot use its config.json: {cause(error)}") from None
+
+    def parsed(self) -> PreTrainedConfig:
+        with self._folder() as folder:
+            return self._parse(folder)
+
     def skeleton(self, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
         """The stock model on the meta device."""
-        with tempfile.TemporaryDirectory() as folder:
-            for name, content in (self.code | {"config.json": json.dumps(self.config).encode()}).items():
-                (Path(folder) / name).write_bytes(content)
-            try:
-                config = AutoConfig.from_pretrained(folder, trust_remote_code=bool(self.code))
-            except (StrictDataclassError, ImportError, OSError, TypeError, ValueError) as error:
-                raise InputError(f"model: transformers cannot use its config.json: {error}") from None
+        with self._folder() as folder:
+            config = self._parse(folder)
             causal = self.code or self.sees or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
-            if not causal or (self.sees and config.is_encoder_decoder):
+            if not causal or config.is_encoder_decoder:
                 raise InputError(f"model: `{config.model_type}` is not a causal language model")
-            # sdpa would drop the soft cap in silence.
-            capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
-            options = {"attn_implementation": "eager"} if capped else {}
+            for part in (config, config.get_text_config()):
+                for key, value in _ONLY_LOGITS.items():
+                    if getattr(part, key, value) != value:
+                        setattr(part, key, value)
             builder = AutoModelForImageTextToText if self.sees else AutoModelForCausalLM
             try:
                 with torch.device("meta"):
                     model = builder.from_config(
-                        config, dtype=dtype, trust_remote_code=bool(self.code), **options
+                        config, dtype=dtype, trust_remote_code=bool(self.code), **attention_options(config)
                     )
             except ImportError as error:
-                cause = " ".join(str(error).split())
-                raise InputError(f"model: `{config.model_type}` needs a further package: {cause}") from None
+                raise InputError(
+                    f"model: `{config.model_type}` needs a further package: {cause(error)}"
+                ) from None
+            except Exception as error:
+                raise InputError(
+                    f"model: transformers cannot build its config.json: {cause(error)}"
+                ) from None
+        _keep_in_float32(model, dtype)
         return model.eval().requires_grad_(False)
+
+
+def _keep_in_float32(model: PreTrainedModel, dtype: torch.dtype) -> None:
+    """As `from_pretrained` does for the tensors that a model marks as sensitive, such as a router's bias."""
+    if patterns := [glob.replace("*", ".*") for glob in model._get_dtype_plan(dtype)]:
+        for name, tensor in model.state_dict(keep_vars=True).items():
+            if tensor.is_floating_point() and re.search("|".join(patterns), name):
+                tensor.data = tensor.data.float()
 
 
 def layer_path(model: PreTrainedModel) -> str:
     """The name of the list of decoder layers, such as `model.layers`."""
-    depth = model.config.get_text_config().num_hidden_layers
-    inside = set(model.get_decoder().modules())
-    for name, module in model.named_modules():
-        if module in inside and isinstance(module, torch.nn.ModuleList) and len(module) == depth:
-            return name
-    raise InputError(f"model: {type(model).__name__} has no list of {depth} layers, so it cannot be streamed")
+    config = model.config.get_text_config()
+    # The decoder half of BART and its like has a depth of its own.
+    depth = getattr(config, "decoder_layers", None) or getattr(config, "num_hidden_layers", None)
+    for decoder in (model.get_decoder(), model.base_model):
+        inside = set(decoder.modules())
+        for name, module in model.named_modules():
+            if module in inside and isinstance(module, torch.nn.ModuleList) and len(module) == depth:
+                return name
+    raise InputError(
+        f"model: {type(model).__name__} has no single list of decoder layers, so it cannot be streamed"
+    )

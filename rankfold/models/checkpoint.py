@@ -1,6 +1,6 @@
 """Reads a safetensors checkpoint one layer at a time, under the model's own tensor names."""
 
-import math
+import re
 import uuid
 from collections.abc import Callable, Container, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +16,7 @@ from transformers import PreTrainedModel
 from rankfold.errors import InputError
 from rankfold.models.blueprint import Blueprint, layer_path
 from rankfold.models.files import ModelFiles
+from rankfold.models.hub import headers_on_hub
 from rankfold.models.names import Names
 from rankfold.models.runtime.rankfold_forms import Spec, install_forms
 from rankfold.models.tensor_files import DTYPES, Header, read_headers
@@ -23,6 +24,10 @@ from rankfold.models.tensor_files import DTYPES, Header, read_headers
 Tensors = dict[str, Tensor]
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+_GENERATES = re.compile(r"CausalLM|LMHead|ConditionalGeneration|ImageTextToText|Vision2Seq|MultimodalLM")
+# Constants that older versions of transformers saved, and that the model now computes.
+_REBUILT = re.compile(r"(^|\.)(rotary_emb\.inv_freq|position_ids|(attn|attention)\.(masked_)?bias)$")
 
 
 @dataclass(frozen=True)
@@ -52,31 +57,33 @@ class Checkpoint:
         """Without `fetch`, absent weights are described from the config, and cannot be read."""
         self.id = uuid.uuid4().hex  # a worker's copy keeps it
         self.source = ModelFiles(name, revision)
+        self.source.refuse_adapter()
         self.blueprint = Blueprint.read(self.source.folder, trust_remote_code)
         if self.blueprint.config.get("quantization_config"):
             raise InputError(f"model: {name} is quantised already; start from its float weights")
-        self.files = self.source.weight_files() if fetch or self.source.has_weights() else []
-        headers = {key: header for path in self.files for key, header in read_headers(path).items()}
         model = self._skeleton()
-        self.headers = headers = headers if self.files else self._expected_headers(model)
+        self._check_head(model)
         self.layer_path = layer_path(model)
         self.depth = len(model.get_submodule(self.layer_path))
-        self.names = Names(model, list(headers))
+        self.files = self.source.weight_files() if fetch or self.source.has_weights() else []
+        headers = {key: header for path in self.files for key, header in read_headers(path).items()}
+        self.headers = headers = headers if self.files else self._expected_headers(model)
+        self.names = self._names(model)
+        # Such as a multi-token prediction head, which only other tools run. It goes into outputs as it is.
+        self.carried = {key: headers[key] for key in self.names.unused if not _REBUILT.search(key)}
         # Of tied tensors only the first is read, and it serves under all their names.
         self.tied = dict(model.all_tied_weights_keys)
-        self._parts = parts = self.names.parts
+        self._parts = parts = dict(self.names.parts)
+        self._check(model.state_dict())
         for copy, first in list(self.tied.items()):
             if copy in parts and first in parts and not self._same(parts[copy][0], parts[first][0]):
                 del self.tied[copy]  # transformers also leaves such a pair untied
             elif copy in parts:
                 parts.setdefault(first, parts.pop(copy))
-        self._converted = {name for name in parts if self.names.converted(name)}
-        self._check(model.state_dict(), headers)
+        self._converted = {name for name in self.names.parts if self.names.converted(name)}
         self.dtypes = {name: DTYPES[headers[keys[0]].dtype] for name, keys in parts.items()}
-        self.sizes = {
-            name: sum(math.prod(headers[key].shape) for key in keys) * self.dtypes[name].itemsize
-            for name, keys in parts.items()
-        }
+        shapes = model.state_dict()
+        self.sizes = {name: shapes[name].numel() * dtype.itemsize for name, dtype in self.dtypes.items()}
         # Such as a vision tower, which text does not pass through.
         self._side_models = tuple(
             f"{name}."
@@ -98,7 +105,12 @@ class Checkpoint:
     @cached_property
     def names(self) -> Names:
         """Holds a model, so it is not pickled, and a worker builds it only if a tensor needs converting."""
-        return Names(self._skeleton(), list(self.headers))
+        return self._names(self._skeleton())
+
+    def _names(self, model: PreTrainedModel) -> Names:
+        # Outputs have the model's own names, and so have headers that were made up from the config.
+        made_up = not any(header.nbytes for header in self.headers.values())
+        return Names(model, self.headers, native=bool(self.blueprint.forms) or made_up)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in self.__dict__.items() if name != "names"}
@@ -108,9 +120,10 @@ class Checkpoint:
         return all(file and file.is_visible() for file in {header.file for header in self.headers.values()})
 
     def _expected_headers(self, model: PreTrainedModel) -> dict[str, Header]:
-        config = self.blueprint.config.get("text_config", {}) | self.blueprint.config
+        if self.source.on_hub and (headers := headers_on_hub(self.source.name, self.source.commit)):
+            return headers
+        config = (self.blueprint.config.get("text_config") or {}) | self.blueprint.config
         stated = getattr(torch, config.get("dtype") or config.get("torch_dtype") or "float32")
-        stated = DTYPES.get(self.source.dtype_on_hub() or "", stated)
         codes = {dtype: code for code, dtype in DTYPES.items()}
         return {
             name: Header(codes[stated if tensor.is_floating_point() else tensor.dtype], tuple(tensor.shape))
@@ -119,25 +132,42 @@ class Checkpoint:
         }
 
     def _same(self, first: str, second: str) -> bool:
-        return torch.equal(self.headers[first].read(), self.headers[second].read())
+        """Until the weights are fetched, the config is believed."""
+        return not self.files or torch.equal(self.headers[first].read(), self.headers[second].read())
 
-    def _check(self, wanted: Tensors, headers: dict[str, Header]) -> None:
-        parts = self.names.parts
-        splits = any(self.names.converted(name) for name in parts)
+    def _check_head(self, model: PreTrainedModel) -> None:
+        stated = self.blueprint.config.get("architectures") or [type(model).__name__]
+        if not any(name == type(model).__name__ or _GENERATES.search(str(name)) for name in stated):
+            raise InputError(
+                f"model: {self.source.name} is a {stated[0]}, and rankfold compresses only causal language "
+                "models; compress the language model that it was trained from"
+            )
+        if model.get_output_embeddings() is None:
+            raise InputError(f"model: {type(model).__name__} has no head that predicts the next token")
+
+    def _check(self, wanted: Tensors) -> None:
+        parts, partners = self._parts, {first: copy for copy, first in self.tied.items()} | self.tied
         for name, tensor in wanted.items():
-            if name not in parts:
-                if name in self.tied or (splits and name.startswith(self.layer_path)):
-                    continue
-                raise InputError(f"model: {self.source.name} lacks the tensor {name}")
-            header = headers[parts[name][0]]
-            if (
-                header.dtype not in DTYPES
-                or DTYPES[header.dtype].is_floating_point != tensor.is_floating_point()
-            ):
-                raise InputError(f"model: {name} is quantised ({header.dtype}); start from float weights")
-            if not self.names.converted(name) and header.shape != tensor.shape:
+            if name in self.tied and name.startswith(f"{self.layer_path}."):
                 raise InputError(
-                    f"model: {name} has shape {header.shape}, but config.json gives {tuple(tensor.shape)}"
+                    f"model: {name} is tied to {self.tied[name]}, and rankfold cannot compress layers "
+                    "that share weights"
+                )
+            if name not in parts:
+                if partners.get(name) in parts:
+                    continue
+                raise InputError(f"model: {self.source.name} lacks the tensor {name}; fetch the model again")
+            for header in (self.headers[key] for key in parts[name]):
+                dtype = DTYPES.get(header.dtype)
+                if dtype is None or dtype.is_floating_point != tensor.is_floating_point():
+                    raise InputError(f"model: {name} is quantised ({header.dtype}); start from float weights")
+            if len(parts[name]) > 1 and not self.names.converted(name):
+                raise InputError(
+                    f"model: its files hold {name} twice, as {' and '.join(parts[name])}; remove one"
+                )
+            if (shape := self.names.shapes[name]) != tensor.shape:
+                raise InputError(
+                    f"model: {name} has shape {shape}, but config.json gives {tuple(tensor.shape)}"
                 )
 
     def stored(self, part: Part) -> dict[str, Header]:
@@ -151,10 +181,10 @@ class Checkpoint:
         tensors: Tensors = {}
         for name in part.names:
             first = self.tied.get(name, name)
-            converted = first in self._converted
-            tensors |= (
-                self.names.assemble(first, stored) if converted else {name: stored[self._parts[first][0]]}
-            )
+            if first in self._converted:
+                tensors[name] = self.names.assemble(first, stored)[first]
+            else:
+                tensors[name] = stored[self._parts[first][0]]
         forms = self.blueprint.forms if part.prefix else {}
         return Weights(
             {name.removeprefix(part.prefix): tensor for name, tensor in tensors.items()},

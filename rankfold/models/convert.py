@@ -5,14 +5,18 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
+from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from rankfold.errors import InputError
 from rankfold.models.checkpoint import Checkpoint, Tensors, Weights
-from rankfold.models.runtime.rankfold_forms import Form
+from rankfold.models.names import Names
+from rankfold.models.runtime.rankfold_forms import Form, Spec
 from rankfold.models.runtime.rankfold_matrices import INT4_GROUP
 from rankfold.models.runtime.rankfold_packing import pack_bits
-from rankfold.models.streaming import StreamedModel
+from rankfold.models.streaming import StreamedModel, fill_constants
+from rankfold.models.structure import find_structure
+from rankfold.models.tensor_files import Header
 
 
 class ExportFormat(Protocol):
@@ -44,27 +48,77 @@ def _as_words(packed: Tensor) -> Tensor:
     return pad(packed, (0, -packed.shape[1] % 4)).contiguous().view(torch.int32)
 
 
+def _check_matrices(model: PreTrainedModel, forms: dict[str, Spec]) -> None:
+    for name, spec in forms.items():
+        module = model.get_submodule(name)
+        if spec["form"] != "dense" or spec["matrix"]["type"] != "int4":
+            raise InputError(
+                f"{name} is truncated or not in int4, and compressed-tensors holds whole int4 matrices "
+                "only; run the job with `precision: int4` and a budget that leaves full rank, "
+                "or export with --dense"
+            )
+        if not isinstance(module, nn.Linear) or module.in_features % INT4_GROUP:
+            raise InputError(
+                f"compressed-tensors needs Linear modules with inputs in groups of {INT4_GROUP}, "
+                f"and {name} is not one; exclude it from the job, or export with --dense"
+            )
+
+
+def _check_groups(checkpoint: Checkpoint) -> None:
+    for index, layout in enumerate(find_structure(checkpoint.blueprint).layouts):
+        for group in layout.groups:
+            names = [checkpoint.prefix(index) + member.name for member in group.members]
+            rounded = [name for name in names if name in checkpoint.blueprint.forms]
+            if rounded and (left := [name for name in names if name not in rounded]):
+                raise InputError(
+                    f"{rounded[0]} is in int4 and {left[0]} is not, but vLLM joins projections that read the "
+                    "same input and needs one precision for them; target or exclude them together, "
+                    "or export with --dense"
+                )
+
+
+def _check_loader(model: PreTrainedModel, forms: dict[str, Spec], names: Names) -> None:
+    """Refuses what transformers cannot load in this layout. It takes the rounded weights out of `model`."""
+
+    def refuse(reason: str) -> InputError:
+        return InputError(
+            f"transformers cannot load {type(model).__name__} as compressed-tensors, because {reason}; "
+            "use the job's output as it is, or export with --dense"
+        )
+
+    if experts := next((name for name, _ in model.named_modules() if name.endswith(".experts")), None):
+        raise refuse(f"routed experts such as {experts} would have to be in int4 too, and are no targets")
+    for name in forms:
+        if names.converted(f"{name}.weight"):
+            raise refuse(f"it rearranges the weight of {name} while it loads")
+        del model.get_submodule(name).weight
+    try:
+        fill_constants(model, torch.device("cpu"))
+    except AttributeError:
+        raise refuse("it initialises the float weights of projections, which that layout lacks") from None
+
+
 class CompressedTensorsFormat:
     """The `pack-quantized` layout. It stores signed codes plus 8, which are ours as they stand."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         model, forms = checkpoint.blueprint.skeleton(), checkpoint.blueprint.forms
-        for name, spec in forms.items():
-            module = model.get_submodule(name)
-            if spec["form"] != "dense" or spec["matrix"]["type"] != "int4":
-                raise InputError(
-                    f"{name} is truncated or not in int4, and compressed-tensors holds whole int4 matrices "
-                    "only; run the job with `precision: int4` and a budget that leaves full rank, "
-                    "or export with --dense"
-                )
-            if not isinstance(module, nn.Linear) or module.in_features % INT4_GROUP:
-                raise InputError(
-                    f"compressed-tensors needs Linear modules with inputs in groups of {INT4_GROUP}, "
-                    f"and {name} is not one; exclude it from the job, or export with --dense"
-                )
-        others = [
-            n for n, module in model.named_modules() if isinstance(module, nn.Linear) and n not in forms
-        ]
+        _check_matrices(model, forms)
+        _check_groups(checkpoint)
+        published = checkpoint.names.published(model.state_dict())
+        names = Names(model, {key: Header("F32", tuple(like.shape)) for key, like in published.items()})
+        # Tools know a module by the model's name, by the hub's, or by that in the language model alone.
+        others = {
+            known
+            for name, module in model.named_modules()
+            if isinstance(module, nn.Linear) and name not in forms
+            for key in (name, *names.parts.get(f"{name}.weight", ()))
+            for known in (
+                key.removesuffix(".weight"),
+                key.removesuffix(".weight").replace("language_model.", ""),
+            )
+        }
+        _check_loader(model, forms, names)
         weights = {
             "num_bits": 4,
             "type": "int",
@@ -78,7 +132,7 @@ class CompressedTensorsFormat:
                 "format": "pack-quantized",
                 "quantization_status": "compressed",
                 "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights}},
-                "ignore": others,
+                "ignore": sorted(others),
             }
         }
 

@@ -1,107 +1,136 @@
 """Finds a model's files, in a folder or on the hub."""
 
-import errno
 import json
+import re
 from fnmatch import fnmatch
+from functools import cached_property
 from pathlib import Path
 
 import huggingface_hub
-from huggingface_hub.errors import GatedRepoError, HFValidationError, NotASafetensorsRepoError
 
 from rankfold.errors import InputError
+from rankfold.models import hub
+from rankfold.models.runtime.rankfold_model import ENTRY
 
 INDEX = "model.safetensors.index.json"
-# What a checkpoint carries besides its weights and config.json.
+# What a checkpoint carries besides its weights and config.json. Other files may be private, so they stay.
 _COMPANIONS = (
-    "*token*.json",
-    "*processor*.json",
-    "*_config.json",
-    "*.model",
-    "*.tiktoken",
-    "*.jinja",
-    "chat_template.json",
-    "vocab.*",
-    "merges.txt",
-    "additional_chat_templates/*.jinja",
-    "LICEN[SC]E*",
-    "NOTICE*",
-    "USE_POLICY*",
+    *("*tokenizer*.json", "*tokens*.json", "*tekken*.json", "*.tokenizer", "tokenizer.model.*"),
+    *("*.model", "*.tiktoken", "*.spm", "vocab.*", "*vocab*.json", "merges.txt", "bpe.codes", "dict.txt"),
+    *("byte_maps.json", "emoji.json", "normalizer.json", "word_pronunciation.json", "word_shape.json"),
+    *("*processor*.json", "*_config.json", "*.jinja", "chat_template.json"),
+    *("LICEN[SC]E*", "NOTICE*", "USE_POLICY*"),
 )
+# A processor keeps further templates and tokenizers in folders.
+_FOLDERS = ("additional_chat_templates", "*_tokenizer")
+_RUNTIME = (f"{ENTRY}.py", "rankfold_*.py")
+_PICKLES = ("*model*.bin", "*model*.pt", "*.pth")
+_WEIGHTS = (*_PICKLES, "*.safetensors", "*.index.json", "*.gguf")
+_DESCRIPTIONS = ("config.json", "README.md", "report.*", "rankfold*.json", ".*")
+_QUOTED_FILE = re.compile(rb"""["'](\w[\w.-]*\.[A-Za-z]\w*)["']""")
+
+
+def _matches(name: str, patterns: tuple[str, ...]) -> bool:
+    return any(fnmatch(name, pattern) for pattern in patterns)
 
 
 class ModelFiles:
     def __init__(self, name: str, revision: str | None = None) -> None:
+        if "://" in name or re.match(r"[^/]*:.*@", name):
+            # The value is not repeated, as it may hold a password.
+            raise InputError("model: give a folder or a hub id, and not a URL; a token goes in HF_TOKEN")
         self.name = name
         self.on_hub = not Path(name).expanduser().is_dir()
-        self._revision = revision
-        self.folder = self._download(["config.json", INDEX, "*.py", *_COMPANIONS])
-        self._revision = self.folder.name
+        self.commit: str | None = None
+        if self.on_hub:
+            patterns = ["config.json", INDEX, "*.py", *_COMPANIONS, *(f"{name}/*" for name in _FOLDERS)]
+            self.folder = hub.download(name, revision, patterns)
+            self.commit = self.folder.name  # later downloads keep to it, even if the branch moves
+            if absent := [file for file in self._named_by_code if not (self.folder / file).exists()]:
+                hub.download(name, self.commit, absent)
+        elif revision:
+            raise InputError(f"revision: it is for a model on the hub, and {name} is a folder; remove it")
+        else:
+            self.folder = Path(name).expanduser().resolve()
 
-    @property
-    def commit(self) -> str | None:
-        return self._revision if self.on_hub else None
-
-    def _download(self, patterns: list[str]) -> Path:
-        if not self.on_hub:
-            return Path(self.name).expanduser().resolve()
-        try:
-            return Path(
-                huggingface_hub.snapshot_download(self.name, revision=self._revision, allow_patterns=patterns)
-            )
-        except GatedRepoError:
+    def refuse_adapter(self) -> None:
+        if (self.folder / "adapter_config.json").exists():
             raise InputError(
-                f"model: {self.name} is gated; accept its licence on the hub, and set HF_TOKEN"
-            ) from None
-        except (OSError, HFValidationError) as error:
-            if getattr(error, "errno", None) == errno.ENOSPC:
-                raise
-            reason = str(error).splitlines()[0]
-            raise InputError(f"model: `{self.name}` is no folder, nor on the hub: {reason}") from None
+                f"model: {self.name} has adapter_config.json, and rankfold compresses whole models. Merge "
+                "the adapter into its base: peft.AutoPeftModelForCausalLM.from_pretrained(ADAPTER)"
+                ".merge_and_unload().save_pretrained(FOLDER), then copy the tokenizer's files there. "
+                "If the weights are merged already, remove that file"
+            )
+
+    def _code(self) -> list[Path]:
+        return [path for path in self.folder.glob("*.py") if not _matches(path.name, _RUNTIME)]
+
+    @cached_property
+    def _named_by_code(self) -> set[str]:
+        """The code of a tokenizer or processor that brings its own, and the files that this code names."""
+        if not any(b'"auto_map"' in path.read_bytes() for path in self.folder.glob("*_config.json")):
+            return set()
+        quoted = {name.decode() for path in self._code() for name in _QUOTED_FILE.findall(path.read_bytes())}
+        names = quoted | {path.name for path in self._code()}
+        return {name for name in names if not _matches(name, (*_WEIGHTS, *_DESCRIPTIONS))}
 
     def companions(self, with_code: bool) -> dict[str, Path]:
         """Tokenizer, processor, generation and licence files, by their names in the folder."""
-        patterns = (*_COMPANIONS, "*.py") if with_code else _COMPANIONS
-        paths = [*self.folder.glob("*"), *self.folder.glob("additional_chat_templates/*")]
-        named = {path.relative_to(self.folder).as_posix(): path for path in sorted(paths) if path.is_file()}
-        return {name: path for name, path in named.items() if any(fnmatch(name, glob) for glob in patterns)}
+        named = self._named_by_code | {path.name for path in self._code() if with_code}
+        paths = [
+            path for path in self.folder.iterdir() if path.name in named or _matches(path.name, _COMPANIONS)
+        ]
+        paths += [path for folder in _FOLDERS for path in self.folder.glob(f"{folder}/*")]
+        return {path.relative_to(self.folder).as_posix(): path for path in sorted(paths) if path.is_file()}
+
+    def left_behind(self, with_code: bool) -> list[str]:
+        """The files here that are neither read nor carried over."""
+        used = {*self.companions(with_code), *self._weight_names(), INDEX}
+        names = (path.name for path in sorted(self.folder.iterdir()) if path.is_file())
+        return [
+            name for name in names if name not in used and not _matches(name, (*_DESCRIPTIONS, *_RUNTIME))
+        ]
 
     def _weight_names(self) -> list[str]:
         if (self.folder / "model.safetensors").exists() or not (self.folder / INDEX).exists():
             return ["model.safetensors"]
         try:
-            return sorted(set(json.loads((self.folder / INDEX).read_bytes())["weight_map"].values()))
-        except (ValueError, KeyError):
-            raise InputError(f"model: {self.folder / INDEX} is damaged; fetch it again") from None
-
-    def dtype_on_hub(self) -> str | None:
-        """The code of most weights' dtype, from the headers alone. A config may state another."""
-        if not self.on_hub or huggingface_hub.is_offline_mode():
-            return None
-        try:
-            counts = huggingface_hub.get_safetensors_metadata(
-                self.name, revision=self._revision
-            ).parameter_count
-        except (OSError, NotASafetensorsRepoError):
-            return None  # fetching the weights will name the cause
-        return max(counts, key=counts.__getitem__)
+            names = {
+                str(name) for name in json.loads((self.folder / INDEX).read_bytes())["weight_map"].values()
+            }
+        except (ValueError, LookupError, TypeError, AttributeError):
+            names = set()
+        if not names:
+            raise InputError(f"model: {self.folder / INDEX} is damaged; fetch it again")
+        return sorted(names)
 
     def has_weights(self) -> bool:
         return all((self.folder / name).exists() for name in self._weight_names())
 
+    def _why_no_weights(self) -> str:
+        if other := min(self.folder.glob("*.safetensors"), default=None):
+            return (
+                f"has {other.name}, but neither model.safetensors nor {INDEX}, which lists the shards; "
+                "fetch the model again, or save it with save_pretrained"
+            )
+        if self.on_hub or any(_matches(path.name, _PICKLES) for path in self.folder.iterdir()):
+            return (
+                "has no safetensors weights, and loading pickled ones can run code. "
+                f"If you trust them, convert them: AutoModelForCausalLM.from_pretrained({self.name!r})"
+                ".save_pretrained(FOLDER), then copy the tokenizer's files there"
+            )
+        return f"has no weights: it needs model.safetensors, or shards with {INDEX}; fetch the model again"
+
     def weight_files(self) -> list[Path]:
         """Downloads them where needed."""
         names = self._weight_names()
-        if not self.has_weights():
-            self.folder = self._download(names)
+        if self.on_hub and not self.has_weights():
+            hub.download(self.name, self.commit, names)
         missing = [name for name in names if not (self.folder / name).exists()]
         if missing and self.on_hub and huggingface_hub.is_offline_mode():
             raise InputError(f"model: the cache lacks {missing[0]} of {self.name}, and HF_HUB_OFFLINE is set")
         if missing == ["model.safetensors"]:
-            raise InputError(
-                f"model: {self.name} has no safetensors weights, and loading pickled ones can run code. "
-                f"If you trust them, convert them: AutoModelForCausalLM.from_pretrained({self.name!r})"
-                ".save_pretrained(FOLDER), then copy the tokenizer's files there"
-            )
+            raise InputError(f"model: {self.name} {self._why_no_weights()}")
         if missing:
             raise InputError(f"model: {self.name} lacks {missing[0]}, which its index names; fetch it again")
         return [self.folder / name for name in names]

@@ -12,11 +12,12 @@ from rankfold.models.runtime.rankfold_model import Compressed
 
 
 def load(path: str | PathLike[str], trust_remote_code: bool = False, **options: Any) -> PreTrainedModel:
-    source = ModelFiles(str(path))
+    source = ModelFiles(str(path), options.pop("revision", None))
     blueprint = Blueprint.read(source.folder, trust_remote_code)
     source.weight_files()
     if not blueprint.forms and options.pop("latent_cache", None):
         raise InputError(f"latent_cache: {path} has no factored projection, so it has no latents to keep")
+    options.setdefault("use_kernels", False)  # on a GPU, transformers would fetch kernels from the hub
     if blueprint.code:
         return AutoModelForCausalLM.from_pretrained(source.folder, trust_remote_code=True, **options)
     stock = type(blueprint.skeleton())

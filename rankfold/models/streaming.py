@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
+from transformers import PreTrainedModel
 
 from rankfold.errors import InputError
 from rankfold.models.blueprint import Blueprint, layer_path
@@ -51,10 +52,32 @@ def first_tensor(output: Any) -> Tensor:
 
 
 def zero_weights(layer: nn.Module) -> Weights:
-    """Zeros in a layer's shapes. The system backs them lazily, so a layer of any size takes no memory."""
-    shapes = layer.state_dict().items()
-    zeros = {name: torch.from_numpy(np.zeros(like.nbytes, np.uint8)) for name, like in shapes}
-    return Weights({name: zeros[name].view(like.dtype).view(like.shape) for name, like in shapes}, {})
+    """Zeros in a layer's shapes, for reading only.
+
+    Every matrix, and every expert of a bank, is a view of one buffer that the system never has to back.
+    """
+    shapes = layer.state_dict()
+    sizes = {name: like.shape[-2:].numel() * like.itemsize for name, like in shapes.items()}
+    buffer = torch.from_numpy(np.zeros(max(sizes.values(), default=0), np.uint8))
+    zeros = {
+        name: buffer[: sizes[name]].view(like.dtype).view(like.shape[-2:]).expand(like.shape)
+        for name, like in shapes.items()
+    }
+    return Weights(zeros, {})
+
+
+def fill_constants(model: PreTrainedModel, device: torch.device, stored_too: bool = False) -> None:
+    """Has a skeleton compute the buffers that no checkpoint holds, such as rotary frequencies."""
+    stored = set() if stored_too else set(model.state_dict())
+    for name, buffer in list(model.named_buffers(remove_duplicate=False)):
+        if name not in stored:
+            owner, _, leaf = name.rpartition(".")
+            model.get_submodule(owner)._buffers[leaf] = torch.zeros_like(buffer, device=device)
+    for module in model.modules():
+        module.__dict__.pop("_is_hf_initialized", None)
+    for parameter in model.parameters():
+        parameter._is_hf_initialized = True  # drawing values on the meta device is slow, and gives none
+    model.initialize_weights()
 
 
 class StreamedModel:
@@ -63,7 +86,7 @@ class StreamedModel:
         self.model = blueprint.skeleton(dtype)
         self._path = layer_path(self.model)
         self.vocabulary: int = self.model.get_output_embeddings().out_features
-        self._fill_constants()
+        fill_constants(self.model, device)
         layers = self.model.get_submodule(self._path)
         self.templates = [self._copy(layer) for layer in layers]
         for index, layer in enumerate(layers):
@@ -74,28 +97,17 @@ class StreamedModel:
         self._version = 0
         self._hidden: Tensor | None = None
         self._recording = False
-        self._returns_tuple = False
+        self._returns: type = Tensor
         self.load_outer({})
         self._learn_return_type()
 
-    def _fill_constants(self) -> None:
-        """Rotary frequencies and the like are in no checkpoint: the model computes them itself."""
-        saved = set(self.model.state_dict())
-        for name, buffer in list(self.model.named_buffers()):
-            if name not in saved:
-                owner, _, leaf = name.rpartition(".")
-                self.model.get_submodule(owner)._buffers[leaf] = torch.zeros_like(buffer, device=self.device)
-        for module in self.model.modules():
-            module.__dict__.pop("_is_hf_initialized", None)
-        self.model.initialize_weights()
-
     def _learn_return_type(self) -> None:
-        """Recorders must return what layers do, a tensor or a tuple. Only running a layer tells which."""
+        """Recorders must return what layers do, a tensor or a sequence. Only running one tells which."""
         recorder = self.model.get_submodule(self._path)[0]
         layer, record = self.layer(0, zero_weights(self.templates[0])), recorder.forward
 
         def run_once(*args: Any, **kwargs: Any) -> None:
-            self._returns_tuple = not isinstance(layer(*args, **kwargs), Tensor)
+            self._returns = type(layer(*args, **kwargs))
             raise StopForward
 
         recorder.forward = run_once
@@ -146,7 +158,7 @@ class StreamedModel:
                 raise StopForward
         elif index == len(self.templates) - 1:
             hidden = self._hidden
-        return (hidden, None) if self._returns_tuple else hidden
+        return hidden if self._returns is Tensor else self._returns((hidden, None))
 
     def record(self, **inputs: Any) -> tuple[Tensor, list[Call]]:
         """The first layer's input, which needs the stem's tensors, and each layer's other arguments."""

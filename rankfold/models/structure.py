@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from rankfold.models.blueprint import Blueprint
+from rankfold.errors import InputError, RankfoldError
+from rankfold.models.blueprint import Blueprint, cause
 from rankfold.models.runtime.rankfold_forms import projection_shape
 from rankfold.models.streaming import StreamedModel, first_tensor, zero_weights
 
@@ -83,16 +84,29 @@ class Structure:
     score_heads: int  # heads whose tokens × tokens scores are held in memory; 0 with a fused kernel
 
 
-def _reached(output: Tensor, through: tuple[str, ...]) -> set[Any]:
-    """The autograd nodes that flow into `output` by the named operations alone."""
+def _reached(output: Tensor, through: tuple[str, ...] | None = None) -> set[Any]:
+    """The autograd nodes that flow into `output`; with `through`, by those operations alone."""
     found, frontier = set(), [output.grad_fn]
     while frontier:
         node: Any = frontier.pop()
         if node is not None and node not in found:
             found.add(node)
-            if node.name().split("Backward")[0] in through and getattr(node, "_saved_alpha", 1) == 1:
+            operation = node.name().split("Backward")[0]
+            if through is None or (operation in through and getattr(node, "_saved_alpha", 1) == 1):
                 frontier += [source for source, _ in node.next_functions]
     return found
+
+
+def _is_branch(output: Any, hidden: Tensor, used: set[Any]) -> bool:
+    """Whether the layer uses just one tensor of a block's output, and that has the hidden state's size."""
+    first, *others = output if isinstance(output, tuple) else (output,)
+    alone = not any(getattr(other, "grad_fn", None) in used for other in others)
+    return alone and isinstance(first, Tensor) and first.numel() == hidden.numel()
+
+
+def _layer_config(model: StreamedModel, index: int) -> Any:
+    config = model.model.config.get_text_config()
+    return config.per_layer_config[index] if config.is_heterogeneous else config
 
 
 def _heads(config: Any, projections: list[Projection]) -> Heads | None:
@@ -114,13 +128,13 @@ def _heads(config: Any, projections: list[Projection]) -> Heads | None:
 def _trace(model: StreamedModel, index: int, start: Tensor) -> Layout:
     layer = model.layer(index, zero_weights(model.templates[index]))
     calls: list[tuple[str, Tensor, Tensor]] = []
-    outputs: dict[str, Tensor] = {}
+    outputs: dict[str, Any] = {}
 
-    def note_call(name: str, module: nn.Module, args: tuple[Tensor, ...], y: Tensor) -> None:
-        calls.append((name, args[0], y))
+    def note_call(name: str, module: nn.Module, args: tuple[Tensor, ...], y: Any) -> None:
+        calls.append((name, args[0], first_tensor(y)))
 
     def note_output(name: str, module: nn.Module, args: Any, output: Any) -> None:
-        outputs[name] = first_tensor(output)
+        outputs[name] = output
 
     for name, module in layer.named_modules():
         if min(projection_shape(module) or (0,)) >= _NARROWEST:
@@ -137,17 +151,21 @@ def _trace(model: StreamedModel, index: int, start: Tensor) -> Layout:
     held: list[Tensor] = []  # so that no address is used twice
     with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(note_saved, lambda _: start):
         hidden = start.detach().requires_grad_().clone()
-        stream = _reached(model.run(index, layer, hidden), (*_VIEWS, "Add"))
+        output = model.run(index, layer, hidden)
+    stream, used = _reached(output, (*_VIEWS, "Add")), _reached(output)
 
     names = [name for name, _, _ in calls]
     calls = [call for call in calls if names.count(call[0]) == 1 and call[1].shape[:-1].numel() == _TOKENS]
+    # What only selects, such as the indexer of sparse attention, has no gradient to weigh its errors by.
+    calls = [call for call in calls if call[2].grad_fn in used]
     if any("experts" in name.split(".") for name, _ in layer.named_modules()):
         calls = [call for call in calls if _ROUTING.isdisjoint(call[0].split("."))]
     readers: dict[tuple[str, int], list[tuple[str, Tensor]]] = {}
     for name, x, y in calls:
         readers.setdefault((name.rpartition(".")[0] or name, id(x)), []).append((name, y))
     blocks = [members[0][0].split(".")[0] for members in readers.values()]
-    branches = [block for block in dict.fromkeys(blocks) if outputs[block].numel() == hidden.numel()]
+    branches = [block for block in dict.fromkeys(blocks) if _is_branch(outputs[block], hidden, used)]
+    outputs = {block: first_tensor(outputs[block]) for block in branches}
     residual = [block for block in branches if {hidden.grad_fn, outputs[block].grad_fn} <= stream]
 
     groups = []
@@ -160,15 +178,24 @@ def _trace(model: StreamedModel, index: int, start: Tensor) -> Layout:
             projections.append(Projection(name, m, n, isinstance(module, Conv1D), adds))
         attention = "attention_mask" in inspect.signature(layer.get_submodule(block).forward).parameters
         closing = block not in blocks[position + 1 :]
-        config = model.model.config.get_text_config()
-        heads = _heads(config, projections) if attention and not closing else None
+        heads = _heads(_layer_config(model, index), projections) if attention and not closing else None
         groups.append(Group(members[0][0], tuple(projections), block, attention, closing, heads))
     activations = sum(count for address, count in saved.items() if address not in weights)
     return Layout(tuple(groups), tuple(branches), tuple(residual), activations // _TOKENS)
 
 
 def find_structure(blueprint: Blueprint) -> Structure:
-    model = StreamedModel(blueprint, torch.device("cpu"), torch.float32)
+    try:
+        return streamed_structure(StreamedModel(blueprint, torch.device("cpu"), torch.float32))
+    except RankfoldError:
+        raise
+    except Exception as error:  # a model's code can raise anything
+        raise InputError(
+            f"model: its layers do not run with the sizes in config.json: {cause(error)}"
+        ) from None
+
+
+def streamed_structure(model: StreamedModel) -> Structure:
     start = model.embed(torch.zeros(1, _TOKENS, dtype=torch.long))
     kinds: dict[Any, Layout] = {}
     layouts = []
@@ -178,11 +205,14 @@ def find_structure(blueprint: Blueprint) -> Structure:
             kinds[kind] = _trace(model, index, start)
         layouts.append(kinds[kind])
     config = model.model.config.get_text_config()
+    heads = max(
+        getattr(_layer_config(model, index), "num_attention_heads", 0) for index in range(len(layouts))
+    )
     return Structure(
         tuple(layouts),
         width=start.shape[-1],
         vocabulary=model.vocabulary,
         layer_values=max(sum(weight.numel() for weight in layer.parameters()) for layer in model.templates),
         context=getattr(config, "max_position_embeddings", None),
-        score_heads=getattr(config, "num_attention_heads", 0) * (config._attn_implementation == "eager"),
+        score_heads=heads * (config._attn_implementation == "eager"),
     )

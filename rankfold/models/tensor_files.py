@@ -4,6 +4,7 @@ safetensors reads only along a tensor's axes and into memory of its own, which c
 """
 
 import json
+import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,6 +26,7 @@ DTYPES = {
     "U8": torch.uint8,
     "BOOL": torch.bool,
 }
+_COPIED_AT_ONCE = 16 << 20
 
 
 def _identity(path: Path) -> tuple[int, int, int]:
@@ -73,6 +75,31 @@ class Header:
         buffer = torch.empty(self.nbytes, dtype=torch.uint8)
         self.read_into(buffer)
         return self.view(buffer)
+
+
+def copy_tensors(headers: dict[str, Header], path: Path) -> None:
+    """Writes stored tensors to a new safetensors file bit for bit, even in a dtype that torch lacks."""
+    # The widest elements come first, so that every tensor is aligned.
+    order = sorted(headers, key=lambda key: -headers[key].nbytes / max(1, math.prod(headers[key].shape)))
+    entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for key in order:
+        header = headers[key]
+        entries[key] = {
+            "dtype": header.dtype,
+            "shape": header.shape,
+            "data_offsets": [end, end + header.nbytes],
+        }
+        end += header.nbytes
+    text = json.dumps(entries).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for header in (headers[key] for key in order):
+            for start in range(0, header.nbytes, _COPIED_AT_ONCE):
+                buffer = torch.empty(min(_COPIED_AT_ONCE, header.nbytes - start), dtype=torch.uint8)
+                header.read_into(buffer, start)
+                file.write(buffer.numpy().data)
 
 
 def read_headers(path: Path) -> dict[str, Header]:

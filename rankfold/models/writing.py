@@ -1,11 +1,13 @@
 """The files of a checkpoint that is being written."""
 
 import json
+import logging
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import transformers
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from transformers import PreTrainedModel
@@ -15,6 +17,9 @@ from rankfold.models.checkpoint import Checkpoint, Tensors
 from rankfold.models.files import INDEX
 from rankfold.models.runtime.rankfold_forms import Spec
 from rankfold.models.runtime.rankfold_model import ENTRY, FORMAT_VERSION, modelling_files
+from rankfold.models.tensor_files import copy_tensors
+
+log = logging.getLogger(__name__)
 
 
 def to_json(value: Any) -> bytes:
@@ -54,12 +59,15 @@ class ShardWriter:
     def __init__(self, folder: Path, source: Checkpoint, hub_names: bool = False) -> None:
         self._folder, self._source, self._hub_names = folder, source, hub_names
         self._outer = _outer_shards(source)
-        self.outer_count = len(self._outer)
+        self.outer_count = len(self._outer) + bool(source.carried)
+
+    def _path(self, number: int) -> Path:
+        count = self.outer_count + self._source.depth
+        return self._folder / f"model-{number + 1:05d}-of-{count:05d}.safetensors"
 
     def _write(self, number: int, tensors: Tensors) -> Shard:
         tensors = self._source.names.published(tensors) if self._hub_names else tensors
-        count = self.outer_count + self._source.depth
-        path = self._folder / f"model-{number + 1:05d}-of-{count:05d}.safetensors"
+        path = self._path(number)
         try:
             save_file({name: t.contiguous().cpu() for name, t in tensors.items()}, path, {"format": "pt"})
         except SafetensorError as error:  # such as a full disk
@@ -68,7 +76,11 @@ class ShardWriter:
         return Shard(path.name, {name: tensor.nbytes for name, tensor in tensors.items()})
 
     def write_outer(self, number: int) -> Shard:
-        return self._write(number, self._source.read(self._outer[number]))
+        if number < len(self._outer):
+            return self._write(number, self._source.read(self._outer[number]))
+        path, carried = self._path(number), self._source.carried
+        copy_tensors(carried, path)
+        return Shard(path.name, {key: header.nbytes for key, header in carried.items()})
 
     def write_layer(self, index: int, tensors: Tensors) -> Shard:
         prefix = self._source.prefix(index)
@@ -79,6 +91,8 @@ class ShardWriter:
         for name, path in self._source.companions().items():
             (self._folder / name).parent.mkdir(exist_ok=True)
             shutil.copyfile(path, self._folder / name)
+        if left := self._source.source.left_behind(bool(self._source.blueprint.code)):
+            log.info("not part of the model, so not copied: %s", ", ".join(map(repr, left)))
         places = {name: shard.file for shard in shards for name in sorted(shard.sizes)}
         index = {"metadata": {"total_size": total_size(shards)}, "weight_map": places}
         for name, content in (files | {INDEX: to_json(index)}).items():
@@ -87,18 +101,18 @@ class ShardWriter:
 
 def _reference(model: PreTrainedModel) -> str:
     module, name = type(model).__module__, type(model).__name__
-    return (
-        f"transformers.{name}"
-        if module.startswith("transformers.")
-        else f".{module.rpartition('.')[2]}.{name}"
-    )
+    if not module.startswith("transformers."):
+        return f".{module.rpartition('.')[2]}.{name}"
+    return f"transformers.{name}" if hasattr(transformers, name) else f"{module}.{name}"
 
 
-def describing_files(blueprint: Blueprint, forms: dict[str, Spec]) -> dict[str, bytes]:
-    """`config.json`, and the modelling files if any module is compressed."""
+def describing_files(
+    blueprint: Blueprint, forms: dict[str, Spec], model: PreTrainedModel | None = None
+) -> dict[str, bytes]:
+    """`config.json`, and the modelling files if any module is compressed. `model` saves building one."""
     if not forms:
         return {"config.json": to_json(blueprint.config)}
-    model = blueprint.skeleton()
+    model = model or blueprint.skeleton()
     classes = {"AutoModelForCausalLM": model, "AutoModel": model.base_model}
     classes |= {"AutoModelForImageTextToText": model} if blueprint.sees else {}
     references = [_reference(instance) for instance in classes.values()]

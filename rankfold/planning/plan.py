@@ -36,13 +36,13 @@ class Budget:
 
 
 class Plan:
-    def __init__(self, job: Job, fetch: bool = True) -> None:
-        """Without `fetch`, weights that are not here yet are taken to be as the config says."""
+    def __init__(self, job: Job, fetch: bool = True, commit: str | None = None) -> None:
+        """Without `fetch`, no weights are downloaded. `commit` is an earlier plan's, and pins `revision`."""
         self.job, self.recipe = job, job.recipe
-        self.checkpoint = Checkpoint(job.model, job.trust_remote_code, fetch, job.revision)
+        self.checkpoint = Checkpoint(job.model, job.trust_remote_code, fetch, commit or job.revision)
         if self.checkpoint.blueprint.forms:
             raise InputError(f"model: {job.model} is compressed already; start from the original model")
-        check_streaming(self.checkpoint.blueprint)
+        check_streaming(self.checkpoint.blueprint, export=True)
         self.structure = find_structure(self.checkpoint.blueprint)
         self.targets = select_targets(job, self.structure, self.checkpoint.layer_path)
         self.length = window_length("calibration.length", job.calibration.length, self.structure)
@@ -57,7 +57,8 @@ class Plan:
         self.target_bytes = (
             sum(member.m * member.n for member in self.matrices.values()) * self.dtype.itemsize
         )
-        self.model_bytes = sum(self.checkpoint.sizes.values())
+        self.carried_bytes = sum(header.nbytes for header in self.checkpoint.carried.values())
+        self.model_bytes = sum(self.checkpoint.sizes.values()) + self.carried_bytes
         self.budgets = list(self._budgets())
         self._check_reachable()
         self.cache = None
@@ -87,6 +88,8 @@ class Plan:
                 sizes[checkpoint.kind_of(name)] += size
             elif name.removesuffix(".weight") not in self.matrices:
                 sizes["other projections"] += size
+        if self.carried_bytes:
+            sizes["tensors that transformers does not load"] = self.carried_bytes
         return dict(sizes.most_common())
 
     @cached_property
@@ -98,7 +101,7 @@ class Plan:
             map(len, describing_files(blueprint, {"": {}}).values())
         )
         text = (
-            _TEXT_PER_TENSOR * len(self.checkpoint.sizes)
+            _TEXT_PER_TENSOR * (len(self.checkpoint.sizes) + len(self.checkpoint.carried))
             + _TEXT_PER_TARGET * len(self.matrices)
             + _TEXT_PER_JOB
         )

@@ -61,3 +61,21 @@ def test_refusals_name_the_cause_and_change_nothing(job, llama, tmp_path):
         assert (result.exit_code, cause in result.stderr) == (2, True), result.stderr
     assert shard_bytes(tmp_path / "out") == before
     assert not (tmp_path / "new").exists()
+
+
+@pytest.mark.parametrize(
+    ("family", "config", "exclude", "cause"),
+    [
+        ("mixtral", {"num_local_experts": 4}, [], "routed experts"),
+        ("qwen3_moe", {"num_local_experts": 8, "moe_intermediate_size": 64}, [], "routed experts"),
+        ("llama", {}, ["k_proj"], "layers.0.self_attn.k_proj is not, but vLLM joins"),
+        ("llama", {}, ["layers.1.mlp.up_proj"], "layers.1.mlp.up_proj is not, but vLLM joins"),
+        ("nanochat", {}, [], "initialises the float weights"),
+    ],
+)
+def test_compressed_tensors_refuses_what_would_not_load(job, tmp_path, family, config, exclude, cause):
+    source = save_model(tmp_path / "model", family, intermediate_size=64, **config)
+    rankfold.run(job(model=source, precision="int4", keep=0.3, exclude=exclude))
+    result = export(tmp_path / "out", tmp_path / "packed", "--compressed-tensors")
+    assert (result.exit_code, cause in result.stderr, "--dense" in result.stderr) == (2, True, True)
+    assert not (tmp_path / "packed").exists()

@@ -49,11 +49,21 @@ class Compressed:
         prefix, specs = f"{self.base_model_prefix}.", config.rankfold["modules"]
         install_forms(self.base_model, {name.removeprefix(prefix): spec for name, spec in specs.items()})
 
+    def initialize_weights(self) -> None:
+        # For a class from outside the library, transformers skips each module that has no tensor of its own,
+        # though some of those compute their children's constants. So this runs as the stock class.
+        stock: Any = object.__new__(
+            next(base for base in type(self).__mro__ if not issubclass(base, Compressed))
+        )
+        stock.__dict__ = self.__dict__
+        stock.initialize_weights()
+
     @classmethod
     def from_pretrained(
         cls, *args: Any, latent_cache: str | None = None, output_loading_info: bool = False, **kwargs: Any
     ) -> Any:
         check_mode(latent_cache)
+        kwargs.setdefault("use_kernels", False)  # on a GPU, transformers would fetch kernels from the hub
         model: PreTrainedModel
         model, info = super().from_pretrained(*args, output_loading_info=True, **kwargs)  # type: ignore[misc]
         # transformers would go on with uninitialised memory in their place.
