@@ -1,9 +1,9 @@
 """Export: the source's untouched tensors and the fitted ones, one shard at a time."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 from rankfold.cluster.digests import content_digest
@@ -11,13 +11,15 @@ from rankfold.cluster.feeder import in_rounds
 from rankfold.coordinator.allocate import Allocation
 from rankfold.coordinator.context import Context
 from rankfold.models.runtime.rankfold_forms import Spec
+from rankfold.models.runtime.rankfold_model import modelling_files
 from rankfold.models.structure import Projection
 from rankfold.models.writing import ShardWriter, describing_files, to_json, total_size
 from rankfold.planning.plan import Budget
 from rankfold.reporting.report import Matrix, Report, Sizes
+from rankfold.storage.disk import naming_full_disk
 from rankfold.storage.hashing import artifact_key, file_digest
 from rankfold.storage.locations import is_remote
-from rankfold.storage.output import Output
+from rankfold.storage.output import REPORT, Output
 from rankfold.workers.shards import Written
 from rankfold.workers.stages import export as stage
 
@@ -28,7 +30,14 @@ def export_key(context: Context, budget: Budget) -> str:
 
 
 def is_exported(context: Context, budget: Budget) -> bool:
-    return Output(budget.output).holds(export_key(context, budget), partial(content_digest, context.store))
+    return Output(budget.output).holds(export_key(context, budget))
+
+
+def refresh_runtime(budget: Budget) -> None:
+    """Gives a finished output this release's modelling files, which may hold fixes."""
+    output = Output(budget.output)
+    if description := json.loads(output.folder.read("config.json")).get("rankfold"):
+        output.update(modelling_files(description["classes"]))
 
 
 def _describe(name: str, member: Projection, layer: Written, value_bytes: int) -> Matrix:
@@ -65,7 +74,7 @@ class Staging:
 def staged(context: Context, budget: Budget) -> Iterator[Staging]:
     """A folder that is published as the output when the block ends."""
     digests: dict[str, str] = {}
-    output, progress = Output(budget.output), context.engine.progress
+    output, progress = Output(budget.output, context.plan.job.size), context.engine.progress
     with progress.timed("export"):
         with output.staging(export_key(context, budget), context.plan.job.cluster.scratch, digests) as folder:
             yield Staging(folder, digests)
@@ -131,5 +140,6 @@ def export(context: Context, budget: Budget, allocation: Allocation, staging: St
         guards_fired=sum(matrix.guard_retries > 0 for matrix in matrices.values()),
         matrices=matrices,
     )
-    files = describing_files(checkpoint.blueprint, forms) | {"report.json": to_json(report.model_dump())}
-    ShardWriter(staging.folder, checkpoint).finish(shards, files)
+    files = describing_files(checkpoint.blueprint, forms) | {REPORT: to_json(report.model_dump())}
+    with naming_full_disk(staging.folder):
+        ShardWriter(staging.folder, checkpoint).finish(shards, files)

@@ -1,5 +1,6 @@
 """A job from start to end. Every stage skips what the store holds, so resuming is running again."""
 
+from contextlib import ExitStack
 from functools import partial
 
 from rankfold.cluster.digests import model_key, start_digests
@@ -9,18 +10,18 @@ from rankfold.coordinator.allocate import allocate
 from rankfold.coordinator.calibrate import calibrate, decompose
 from rankfold.coordinator.context import Context
 from rankfold.coordinator.evaluate import evaluate
-from rankfold.coordinator.export import export, is_exported, staged
+from rankfold.coordinator.export import export, is_exported, refresh_runtime, staged
 from rankfold.coordinator.fit import fit
 from rankfold.coordinator.keys import Keys, sequences_digest
 from rankfold.coordinator.own_samples import job_windows
 from rankfold.coordinator.remap import remap
 from rankfold.coordinator.status_writer import status_writer
-from rankfold.models.writing import to_json
 from rankfold.planning import checks
 from rankfold.planning.plan import Budget, Plan
-from rankfold.reporting.documents import write_documents
+from rankfold.reporting.documents import read_report, write_documents, write_report
 from rankfold.reporting.progress import Progress
 from rankfold.reporting.report import Report
+from rankfold.storage.folder import new_holder
 from rankfold.storage.output import Output
 from rankfold.storage.store import Store
 
@@ -40,6 +41,7 @@ def _prepare(plan: Plan, store: Store, engine: Engine) -> Context:
 
 def _compress(context: Context, budget: Budget, finished: list[Report]) -> None:
     if is_exported(context, budget):
+        refresh_runtime(budget)
         return
     write_documents(finished, context.plan.checkpoint)  # this budget may take hours
     sequences = context.plan.job.calibration.samples + context.plan.guard_windows
@@ -56,32 +58,35 @@ def _compress(context: Context, budget: Budget, finished: list[Report]) -> None:
 
 
 def _judge(context: Context, budget: Budget) -> Report:
-    job, folder, seconds = context.plan.job, Output(budget.output).folder, context.engine.progress.seconds
-    report = Report.model_validate_json(folder.read("report.json"))
+    job, output, seconds = context.plan.job, Output(budget.output), context.engine.progress.seconds
+    report = read_report(output)
     report.output, report.job = budget.output, job.model_dump(mode="json")
     report.untouched, report.perplexity, report.samples = context.plan.untouched(), {}, []
     if context.windows.evaluation:
-        with folder.on_disk(job.cluster.scratch) as path:
+        with output.folder.on_disk(job.cluster.scratch) as path:
             report.perplexity, report.samples = evaluate(context, str(path))
     # Running a finished job again leaves the times that it took.
     report.seconds = {stage: round(value, 2) for stage, value in seconds.items()} | report.seconds
     seconds.clear()
-    folder.write("report.json", to_json(report.model_dump()))
+    write_report(report)
     return report
 
 
 def run(job: JobLike) -> list[Report]:
     """Runs or resumes a job, given as a `Job`, a mapping or a YAML file. Returns a report for each budget."""
     job, progress, reports = load_job(job), Progress(), list[Report]()
-    with progress.timed("plan"):
-        plan, store = checks.checked_plan(job), Store(job.store_location)
-    store.create()
-    with (
-        store.exclusive(),
-        status_writer(store, progress),
-        Engine(job.cluster, store, progress) as engine,
-    ):
-        Output(job.output).check_writable()
+    store, holder = Store(job.store_location), new_holder()
+    with ExitStack() as held:
+        with progress.timed("plan"):
+            plan = checks.checked_plan(job)
+            for location in job.output_folders:
+                held.enter_context(Output(location).exclusive(holder))
+            if not plan.checkpoint.files:
+                plan = Plan(job)  # fetches the weights
+        store.create()
+        held.enter_context(store.exclusive(holder))
+        held.enter_context(status_writer(store, progress))
+        engine = held.enter_context(Engine(job.cluster, store, progress))
         context = engine.persist(partial(_prepare, plan, store, engine))
         for budget in plan.budgets:
             engine.persist(partial(_compress, context, budget, reports))

@@ -14,7 +14,8 @@ from rankfold.errors import InputError
 from rankfold.planning import cost
 from rankfold.planning.memory import LIBRARIES, WorkerResources, compute_dtype, footprint, host_allowance
 from rankfold.planning.plan import Budget, Plan
-from rankfold.storage.locations import is_remote, open_folder
+from rankfold.reporting.documents import DOCUMENT_BYTES
+from rankfold.storage.locations import check_apart, is_remote, open_folder
 from rankfold.storage.output import Output
 from rankfold.storage.store_root import StoreRoot
 from rankfold.workers.host import Host, describe_host
@@ -34,21 +35,31 @@ def choose_workers(cluster: Cluster, gpus: int) -> tuple[str, int]:
     return device, workers
 
 
+def _check_room(plan: Plan) -> None:
+    """`size` counts the whole folder, so what stays in it must fit beside the new checkpoint."""
+    output = Output(plan.job.output)
+    if not plan.job.size or not (others := output.other_files()):
+        return
+    if output.is_finished() and output.size() <= plan.job.size:
+        return  # it may need no work; a new checkpoint is measured before it is published
+    needed = plan.other_bytes + cost.stored_targets(plan, plan.budgets[0]) - DOCUMENT_BYTES
+    if needed + sum(others.values()) > plan.job.size:
+        raise InputError(
+            f"size: {output.folder.location} also holds {', '.join(others)} "
+            f"({show_bytes(sum(others.values()))}), and would be over {show_bytes(plan.job.size)}; "
+            "move that away, or name another output"
+        )
+
+
 def check_places(plan: Plan) -> None:
-    job = plan.job
-    places = {
-        "model": str(plan.checkpoint.source.folder),
-        "output": open_folder(job.output).location,
-        "store": open_folder(job.store_location).location,
-    }
-    for inner, outer in ((a, b) for a in ("output", "store", "model") for b in places if a != b):
-        if Path(places[inner]).is_relative_to(places[outer]):
-            raise InputError(
-                f"{inner}: {places[inner]} is, or lies inside, the {outer} folder; keep them apart"
-            )
-    for location in {job.output, *(budget.output for budget in plan.budgets)}:
+    job, model = plan.job, [plan.checkpoint.source.folder, *plan.checkpoint.files]
+    check_apart("store", job.store_location, "model", model)
+    for location in job.output_folders:
+        check_apart("output", location, "model", model)
+        check_apart("output", location, "store", [job.store_location])
         Output(location).check()
     StoreRoot(job.store_location).check()
+    _check_room(plan)
 
 
 def resource_problems(plan: Plan, resources: WorkerResources) -> list[str]:
@@ -148,7 +159,7 @@ def _refuse(problems: list[str]) -> None:
 
 
 def checked_plan(job: Job) -> Plan:
-    """Fetches the weights only for a job that has passed every check that can be made without them."""
+    """The plan of a job that has passed every check that needs no weights. It fetches none."""
     plan = Plan(job, fetch=False)
     check_places(plan)
     local_files(job)
@@ -157,7 +168,7 @@ def checked_plan(job: Job) -> Plan:
             choose_workers(job.cluster, torch.cuda.device_count())
             _refuse(resource_problems(plan, expected_resources(plan)[0]))
         _refuse(disk_problems(plan, pending))
-    return plan if plan.checkpoint.files else Plan(job)
+    return plan
 
 
 def check_again(plan: Plan, workers: list[WorkerResources], budget: Budget) -> None:

@@ -1,6 +1,12 @@
-"""Writes each output's card and page, where they are missing or out of date."""
+"""Writes each output's `report.json`, card and page.
+
+Under `size` they share the room that the weights leave, in that order, and each is shortened until it fits.
+So the evaluation never changes the weights.
+"""
 
 import json
+import logging
+from collections.abc import Iterable
 from functools import cache, partial
 from pathlib import Path
 
@@ -10,9 +16,12 @@ from rankfold.reporting.page import render_page
 from rankfold.reporting.public import Origin
 from rankfold.reporting.report import Report
 from rankfold.storage.hashing import artifact_key, file_digest
-from rankfold.storage.output import CARD, PAGE, Output
+from rankfold.storage.output import CARD, DOCUMENTS, PAGE, REPORT, Output
 
-_MANIFEST_ENTRY = 300  # bytes that recording the page adds
+log = logging.getLogger(__name__)
+
+# About what a card and a page take.
+DOCUMENT_BYTES = 16_000
 
 
 @cache
@@ -22,18 +31,58 @@ def _layout() -> list[str]:
     return [file_digest(path) for path in sorted([*here.glob("*.py"), *here.glob("templates/*")])]
 
 
-def _card(output: Output, report: Report, origin: Origin, sees_images: bool) -> bytes:
+def _output_of(report: Report) -> Output:
+    return Output(report.output, report.job["size"])
+
+
+def read_report(output: Output) -> Report:
+    try:
+        return Report.model_validate_json(output.folder.read(REPORT))
+    except ValueError:
+        raise output.changed(REPORT) from None
+
+
+def _report_json(report: Report, room: float) -> bytes:
+    indented = report.model_dump_json(indent=2).encode() + b"\n"
+    if len(indented) + DOCUMENT_BYTES <= room:
+        return indented
+    if len(content := report.model_dump_json().encode()) <= room:
+        return content
+    left_out = "samples and drift"
+    content = report.model_dump_json(exclude={"samples": True, "perplexity": {"__all__": {"drift"}}}).encode()
+    if len(content) > room:
+        left_out = "evaluation"
+        content = report.model_dump_json(exclude={"samples", "perplexity"}).encode()
+    log.warning("`size` leaves no room for the %s in %s; `rankfold run --json` prints all", left_out, REPORT)
+    return content
+
+
+def write_report(report: Report) -> None:
+    output = _output_of(report)
+    content = _report_json(report, output.room_for(REPORT, *DOCUMENTS))
+    if len(content) > output.room_for(REPORT):
+        output.remove_documents()
+    output.update({REPORT: content})
+
+
+def _first_that_fits(output: Output, name: str, versions: Iterable[bytes]) -> bytes | None:
+    room = output.room_for(name)
+    content = next((version for version in versions if len(version) <= room), None)
+    if content is None:
+        log.warning("`size` leaves no room for %s; evaluate on fewer corpora to get it", name)
+    return content
+
+
+def _card(output: Output, report: Report, origin: Origin, sees_images: bool) -> bytes | None:
     has_code = "auto_map" in json.loads(output.folder.read("config.json"))
-    return render_card(report, origin, output.folder.names(), has_code, sees_images)
+    if output.limit:
+        output.remove_documents([PAGE])  # it is written next, in the room that the card leaves
+    render = partial(render_card, report, origin, output.folder.names(), has_code, sees_images)
+    return _first_that_fits(output, CARD, map(render, (False, True)))
 
 
-def _page(output: Output, report: Report, budgets: list[Report], origin: Origin) -> bytes:
-    page, folder = render_page(report, budgets, origin), output.folder
-    if size := report.job["size"]:
-        replaced = len(folder.read(PAGE)) if folder.exists(PAGE) else 0
-        if folder.size() - replaced + len(page) + _MANIFEST_ENTRY > size:
-            return render_page(report, budgets, origin, brief=True)
-    return page
+def _page(output: Output, report: Report, budgets: list[Report], origin: Origin) -> bytes | None:
+    return _first_that_fits(output, PAGE, map(partial(render_page, report, budgets, origin), (False, True)))
 
 
 def write_documents(reports: list[Report], source: Checkpoint) -> None:
@@ -43,6 +92,8 @@ def write_documents(reports: list[Report], source: Checkpoint) -> None:
     origin, figures = Origin.of(source.source), [report.model_dump() for report in reports]
     inputs = artifact_key("documents", reports=figures, origin=repr(origin), layout=_layout())
     for report in reports:
-        output = Output(report.output)
+        output = _output_of(report)
         output.write_document(CARD, inputs, partial(_card, output, report, origin, source.blueprint.sees))
         output.write_document(PAGE, inputs, partial(_page, output, report, reports, origin))
+        if output.limit:
+            output.check_size(output.size())

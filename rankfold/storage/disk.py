@@ -10,8 +10,9 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from rankfold.errors import StoreInUseError
-from rankfold.storage.folder import TEMPORARY, Folder, retrying
+from rankfold.storage.folder import FULL, TEMPORARY, Folder, InUse, retrying, unless_full
+
+_CHUNK_BYTES = 1 << 20
 
 
 def _sync(path: Path | str, folder: int | None = None) -> None:
@@ -20,6 +21,17 @@ def _sync(path: Path | str, folder: int | None = None) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+@contextmanager
+def naming_full_disk(folder: Path | str) -> Iterator[None]:
+    """A failed write names no file, and a job may use several disks."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in FULL and error.filename is None:
+            error.filename = str(folder)
+        raise
 
 
 class DiskFolder(Folder):
@@ -42,6 +54,14 @@ class DiskFolder(Folder):
     def read(self, name: str) -> bytes:
         return retrying((self.path / name).read_bytes)
 
+    def chunks(self, name: str) -> Iterator[bytes]:
+        with (self.path / name).open("rb") as file:
+            yield from iter(lambda: file.read(_CHUNK_BYTES), b"")
+
+    def stamp(self, name: str) -> str:
+        status = retrying((self.path / name).stat)
+        return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+
     def write(self, name: str, content: bytes) -> None:
         draft = (self.path / name).with_name(TEMPORARY + uuid.uuid4().hex)
 
@@ -50,7 +70,13 @@ class DiskFolder(Folder):
             draft.write_bytes(content)
             self.move_in(draft, name)
 
-        retrying(attempt)
+        try:
+            with naming_full_disk(self.path):
+                retrying(attempt)
+        except OSError:
+            with suppress(OSError):
+                draft.unlink()
+            raise
 
     def move_in(self, file: Path, name: str) -> None:
         (self.path / name).parent.mkdir(parents=True, exist_ok=True)
@@ -69,47 +95,46 @@ class DiskFolder(Folder):
         with suppress(OSError):
             self.path.rmdir()
 
-    def size(self) -> int:
-        return sum(path.stat().st_size for path in self.path.rglob("*") if path.is_file())
+    def size(self, name: str = "") -> int:
+        top = self.path / name
+        return sum(path.stat().st_size for path in (top, *top.rglob("*")) if path.is_file())
 
     @contextmanager
     def zarr_store(self, subfolder: str) -> Iterator[Any]:
         path = self.path / subfolder
         fresh = not path.exists()
-        yield path
-        for _, _, files, folder in os.fwalk(path) if fresh and path.exists() else ():
-            for name in files:
-                _sync(name, folder)
-            os.fsync(folder)
+        with naming_full_disk(self.path):
+            yield path
+            for _, _, files, folder in os.fwalk(path) if fresh and path.exists() else ():
+                for name in files:
+                    _sync(name, folder)
+                os.fsync(folder)
 
     @contextmanager
     def workspace(self, scratch: str | None) -> Iterator[Path]:
-        # Inside the folder, so that a file is moved in by a rename. A killed run leaves one behind.
-        for name in self.names():
-            if name.startswith(TEMPORARY):
-                self.remove(name)
-        # A new name each time, so that a worker that outlives its run cannot write into the next one's.
+        # It lies inside the folder, so that a file is moved in by a rename. Its name is new each time, so
+        # that a worker that outlives its run cannot write into the next one's.
         path = self.path / f"{TEMPORARY}staging-{uuid.uuid4().hex[:12]}"
         path.mkdir(parents=True)
         try:
             yield path
         finally:
-            self.remove(path.name)
+            shutil.rmtree(path, ignore_errors=True)  # the next writer removes what is left
 
     @contextmanager
     def on_disk(self, scratch: str | None) -> Iterator[Path]:
         yield self.path
 
     @contextmanager
-    def exclusive(self, holder: str) -> Iterator[None]:
-        lock = FileLock(self.path / "lock", blocking=False)
+    def exclusive(self, holder: str, in_use: InUse, prefix: str = "") -> Iterator[None]:
+        lock = FileLock(self.path / f"{prefix}lock", blocking=False)
         try:
             lock.acquire()
         except Timeout:
-            other = self.read("holder").decode() if self.exists("holder") else "another run"
-            raise StoreInUseError(self.location, other) from None
+            raise in_use(self.location, self.holder(prefix) or "another run") from None
         try:
-            self.write("holder", holder.encode())
+            with unless_full():
+                self.write(f"{prefix}holder", holder.encode())
             yield
         finally:
             lock.release()

@@ -73,7 +73,7 @@ def test_every_page_compares_the_finished_budgets_and_is_drawn_once(quick, tmp_p
     fields, out, fit = quick(keep=[0.8, 0.6, 0.4]), tmp_path / "out", pipeline.fit
 
     def fit_two(*args):
-        if (out / "keep-0.6").exists():
+        if (out / "keep-0.6" / "config.json").exists():
             raise KeyboardInterrupt
         fit(*args)
 

@@ -87,15 +87,6 @@ def test_damaged_artifacts_alone_are_computed_again(job, tmp_path, damage):
     assert sorted(again) == ["fitted", "statistics"]
 
 
-def test_a_damaged_output_is_exported_again(job, tmp_path):
-    rankfold.run(job())
-    expected = shard_bytes(tmp_path / "out")
-    shard = next((tmp_path / "out").glob("*.safetensors"))
-    shard.write_bytes(shard.read_bytes()[:-1] + b"?")
-    rankfold.run(job())
-    assert shard_bytes(tmp_path / "out") == expected
-
-
 @pytest.mark.parametrize("changed", ["weights", "data"])
 def test_a_change_under_the_same_path_reuses_nothing(job, llama, tmp_path, changed):
     model, text = shutil.copytree(llama, tmp_path / "model"), write_corpus(tmp_path / "text.txt")
