@@ -15,11 +15,12 @@ from rankfold.models.runtime.rankfold_model import modelling_files
 from rankfold.models.structure import Projection
 from rankfold.models.writing import ShardWriter, describing_files, to_json, total_size
 from rankfold.planning.plan import Budget
+from rankfold.reporting.documents import read_report
 from rankfold.reporting.report import Matrix, Report, Sizes
 from rankfold.storage.disk import naming_full_disk
 from rankfold.storage.hashing import artifact_key, file_digest
 from rankfold.storage.locations import is_remote
-from rankfold.storage.output import REPORT, Output
+from rankfold.storage.output import DOCUMENTS, REPORT, Output
 from rankfold.workers.shards import Written
 from rankfold.workers.stages import export as stage
 
@@ -33,11 +34,32 @@ def is_exported(context: Context, budget: Budget) -> bool:
     return Output(budget.output).holds(export_key(context, budget))
 
 
+def _runtime_files(output: Output) -> dict[str, bytes]:
+    description = json.loads(output.folder.read("config.json")).get("rankfold")
+    return modelling_files(description["classes"]) if description else {}
+
+
 def refresh_runtime(budget: Budget) -> None:
     """Gives a finished output this release's modelling files, which may hold fixes."""
     output = Output(budget.output)
-    if description := json.loads(output.folder.read("config.json")).get("rankfold"):
-        output.update(modelling_files(description["classes"]))
+    output.update(_runtime_files(output))
+
+
+def finished_budget(context: Context, budget: Budget) -> Budget:
+    """`budget`, or the one that an earlier release derived from the same `size`, if its result still fits.
+
+    The modelling files count toward `size`, so a fix to them moves the targets' budget by a few bytes. That
+    is no reason to fit the model again.
+    """
+    output = Output(budget.output, context.plan.job.size)
+    if output.limit is None or not output.folder.exists(REPORT):
+        return budget
+    report = read_report(output)
+    earlier = Budget(budget.output, report.keep, report.bytes.targets_budget)
+    if report.job["size"] != output.limit or not is_exported(context, earlier):
+        return budget
+    files = _runtime_files(output)
+    return earlier if sum(map(len, files.values())) <= output.room_for(*files, *DOCUMENTS) else budget
 
 
 def _describe(name: str, member: Projection, layer: Written, value_bytes: int) -> Matrix:

@@ -10,7 +10,7 @@ from rankfold.coordinator.allocate import allocate
 from rankfold.coordinator.calibrate import calibrate, decompose
 from rankfold.coordinator.context import Context
 from rankfold.coordinator.evaluate import evaluate
-from rankfold.coordinator.export import export, is_exported, refresh_runtime, staged
+from rankfold.coordinator.export import export, finished_budget, is_exported, refresh_runtime, staged
 from rankfold.coordinator.fit import fit
 from rankfold.coordinator.keys import Keys, sequences_digest
 from rankfold.coordinator.own_samples import job_windows
@@ -40,7 +40,7 @@ def _prepare(plan: Plan, store: Store, engine: Engine) -> Context:
 
 
 def _compress(context: Context, budget: Budget, finished: list[Report]) -> None:
-    if is_exported(context, budget):
+    if is_exported(context, finished_budget(context, budget)):
         refresh_runtime(budget)
         return
     write_documents(finished, context.plan.checkpoint)  # this budget may take hours

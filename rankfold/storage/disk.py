@@ -91,9 +91,9 @@ class DiskFolder(Folder):
         else:
             path.unlink(missing_ok=True)
 
-    def remove_if_empty(self) -> None:
+    def remove_if_empty(self, subfolder: str = "") -> None:
         with suppress(OSError):
-            self.path.rmdir()
+            (self.path / subfolder).rmdir()
 
     def size(self, name: str = "") -> int:
         top = self.path / name

@@ -88,7 +88,7 @@ class Folder(ABC):
     def remove(self, name: str) -> None:
         """Removes a file or a whole subfolder, if it is there."""
 
-    def remove_if_empty(self) -> None:  # noqa: B027
+    def remove_if_empty(self, subfolder: str = "") -> None:  # noqa: B027
         """S3 has no empty folders."""
 
     @abstractmethod

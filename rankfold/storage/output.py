@@ -167,6 +167,7 @@ class Output:
         # `config.json` goes first and comes last, so a half-published folder does not load.
         for name in sorted(earlier, key="config.json".__ne__):
             self.folder.remove(name)
+            self.folder.remove_if_empty(name.rpartition("/")[0])
         for name in sorted(paths, key="config.json".__eq__):
             self.folder.move_in(paths[name], name)
         manifest.key, manifest.earlier = key, {}

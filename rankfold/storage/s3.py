@@ -177,9 +177,12 @@ class S3Folder(Folder):
     @contextmanager
     def on_disk(self, scratch: str | None) -> Iterator[Path]:
         with self.workspace(scratch) as folder, naming_full_disk(folder):
-            for name in self.names():
-                if not self.is_folder(name):
-                    self._do(self._files.get_file, self._path(name), str(folder / name))
+            for path in self._objects(""):
+                name = path.removeprefix(self._path("") + "/")
+                # Leaves out the lock, other jobs' outputs and markers of folders.
+                if not name.startswith((".", "/", "keep-")) and not path.endswith("/") and "/../" not in path:
+                    (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                    self._do(self._files.get_file, path, str(folder / name))
             yield folder
 
     def exclusive(self, holder: str, in_use: InUse, prefix: str = "") -> AbstractContextManager[None]:

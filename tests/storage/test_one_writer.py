@@ -193,6 +193,10 @@ def test_a_users_file_in_a_subfolder_of_ours_is_not_replaced(tmp_path):
         publish("a", "b")
     assert [(tmp_path / "templates" / name).read_text() for name in "ab"] == ["Ours.", "Mine."]
 
+    (tmp_path / "templates" / "b").unlink()
+    publish()
+    assert not (tmp_path / "templates").exists()
+
 
 def test_unchanged_shards_are_not_read_again(quick, out, monkeypatch):
     rankfold.run(quick())
@@ -235,8 +239,11 @@ def test_a_released_output_gets_todays_runtime_and_nothing_else_is_done(tmp_path
     assert markers("store") == published
 
 
-def test_a_fix_to_the_runtime_repeats_no_evaluation(quick, out, tmp_path, monkeypatch):
-    fields = quick(evaluation={"samples": 1})
+@pytest.mark.parametrize(
+    "budget", [{}, {"keep": None, "size": "450kB", "targets": "all"}], ids=["keep", "size"]
+)
+def test_a_fix_to_the_runtime_repeats_no_fit_or_evaluation(quick, out, tmp_path, monkeypatch, budget):
+    fields = quick(evaluation={"samples": 1}, **budget)
     rankfold.run(fields)
     published, read_bytes = markers(tmp_path / "out.store"), Path.read_bytes
     fixed = Path(rankfold_model.__file__)

@@ -217,3 +217,14 @@ def test_empty_folders_that_a_server_still_lists_are_nothing(bucket, monkeypatch
     assert not Store(location).check() and not Output(location).check()
     bucket.put_object(Key="old/artifacts/notes.txt", Body=b"Mine.")
     assert open_folder(location).names() == ["artifacts"]
+
+
+def test_a_local_copy_has_the_checkpoints_subfolders_and_no_other_output(bucket):
+    for name in ("config.json", "text_tokenizer/", "text_tokenizer/vocab.json", "keep-0.6/config.json"):
+        bucket.put_object(Key=f"out/{name}", Body=b"")
+    with open_folder(f"s3://{bucket.name}/out").on_disk(None) as path:
+        assert sorted(file.name for file in path.rglob("*")) == [
+            "config.json",
+            "text_tokenizer",
+            "vocab.json",
+        ]
