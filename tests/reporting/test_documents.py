@@ -9,6 +9,7 @@ from pathlib import Path
 import huggingface_hub.constants
 import pytest
 from huggingface_hub import metadata_load
+from support.reports import quality
 from support.tiny import save_model, write_corpus, write_job
 from typer.testing import CliRunner
 
@@ -166,3 +167,27 @@ def test_the_page_gives_way_to_size(quick, tmp_path):
     report.job["size"] = folder_bytes() - 1
     documents.write_documents([report], Checkpoint(fields["model"]))
     assert folder_bytes() <= report.job["size"] and "would not fit" in page.read_text()
+
+
+def test_any_number_of_corpora_fits_in_size(quick, tmp_path):
+    fields, out = quick(keep=None, size="450kB"), tmp_path / "out"
+    (report,) = rankfold.run(fields)
+    source, seen = Checkpoint(fields["model"]), []
+    reports = ("report.json", *DOCUMENTS)
+    report.job["size"] = 52_000 + sum(p.stat().st_size for p in out.iterdir() if p.name not in reports)
+    for count in (90, 180, 400):
+        report.perplexity = {f"corpus-{n}": quality(drift=[0.12345] * 16) for n in range(count)}
+        documents.write_report(report)
+        documents.write_documents([report], source)
+        assert sum(path.stat().st_size for path in out.iterdir()) <= report.job["size"]
+        kept = json.loads((out / "report.json").read_text()).get("perplexity", {})
+        card = (out / "README.md").read_text() if (out / "README.md").exists() else ""
+        seen.append(
+            (
+                len(kept),
+                "drift" in kept.get("corpus-0", {}),
+                "from_pretrained" in card,
+                "would not fit" in card,
+            )
+        )
+    assert seen == [(90, True, True, False), (180, False, True, True), (0, False, True, True)]
