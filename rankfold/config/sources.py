@@ -3,19 +3,61 @@
 import difflib
 import glob
 import re
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
-from pydantic import BeforeValidator, Discriminator, Field, JsonValue, Tag, field_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Discriminator,
+    Field,
+    JsonValue,
+    Tag,
+    ValidationError,
+    field_validator,
+)
 
 from rankfold.config.section import Count, Natural, Positive, Section, Text
-from rankfold.errors import InputError
+from rankfold.errors import InputError, displayable
 
 SELF = "self"
 HELD_OUT_WINDOWS = 32
 FORMATS = (".txt", ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow")
 # What `datasets` saves beside the rows.
 _METADATA = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}
+# The files that mark a folder as a store or an output.
+RESULT_MARKERS = ("rankfold-store.json", "rankfold-manifest.json")
+
+_ESCAPE_CODE = re.compile(r"(?:\x1b\[|\x9b)[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b]*(?:\x07|\x1b\\)")
+_BREAKS = re.compile(r"[\x00-\x1f\u2028\u2029]+")
+_DECIMAL = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+
+
+def plain_line(text: str) -> str:
+    """For names and log lines. Colour codes are dropped, as spelling them out would garble a name."""
+    return displayable(_BREAKS.sub(" ", _ESCAPE_CODE.sub("", text))).strip()
+
+
+def _no_url(path: str) -> str:
+    # The value is not repeated, as it may hold a password.
+    if "://" in path or (re.match(r"[\w.-]+:\S+@[\w.-]+[:/]", path) and not Path(path).exists()):
+        raise ValueError("a URL is not fetched; download the data and give its path, or a hub data set's id")
+    return path
+
+
+def _with_numbers(value: JsonValue) -> JsonValue:
+    """The job's YAML loader leaves decimals as text, for each field to convert."""
+    if isinstance(value, dict):
+        return {key: _with_numbers(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_with_numbers(item) for item in value]
+    if isinstance(value, str) and _DECIMAL.fullmatch(value):
+        return int(value) if value.lstrip("+-").isdigit() else float(value)
+    return value
+
+
+_Path = Annotated[Text, AfterValidator(_no_url)]
 
 
 def format_of(path: Path) -> str:
@@ -27,6 +69,18 @@ def _visible(folder: Path) -> list[Path]:
     return sorted(p for p in found if not any(part[0] == "." for part in p.relative_to(folder).parts))
 
 
+def _without_results(files: list[Path], root: Path) -> list[Path]:
+    """Leaves out the stores and outputs below `root`, whichever job wrote them."""
+
+    @cache
+    def is_result(folder: Path) -> bool:
+        if folder in (root, folder.parent):
+            return False
+        return is_result(folder.parent) or any((folder / name).exists() for name in RESULT_MARKERS)
+
+    return [file for file in files if not is_result(file.parent)]
+
+
 class DataSource(Section):
     foreign_keys: ClassVar[dict[str, str]] = {
         **dict.fromkeys(("dataset", "file", "data", "data_files"), "write `path`"),
@@ -35,20 +89,34 @@ class DataSource(Section):
         "weight": "only calibration mixes its sources; evaluation scores each on its own",
     }
 
-    path: Text = Field(description="A file, folder, glob or hub data set. For calibration also `self`.")
+    path: _Path = Field(description="A file, folder, glob or hub data set. For calibration also `self`.")
     config: Text | None = Field(default=None, description="The config of a hub data set.")
     split: Text | None = Field(default=None, description="The split of a hub data set.")
     column: Text | None = Field(default=None, description="The column that holds the text.")
     label: Text | None = Field(default=None, description="The name in reports.")
-    images: Text | None = Field(default=None, description="The folder that the rows' image paths start from.")
+    images: _Path | None = Field(
+        default=None, description="The folder that the rows' image paths start from."
+    )
     processor: dict[str, JsonValue] = Field(
         default={}, description="Settings for the model's image processor."
     )
 
+    @field_validator("label")
+    @classmethod
+    def _plain_label(cls, label: str | None) -> str | None:
+        return plain_line(label or "") or None
+
+    @field_validator("processor")
+    @classmethod
+    def _numeric_settings(cls, settings: dict[str, JsonValue]) -> JsonValue:
+        return _with_numbers(settings)
+
     @property
     def name(self) -> str:
         """In reports and messages."""
-        return self.label or ":".join(filter(None, (self.path, self.config, self.split, self.column)))
+        return self.label or plain_line(
+            ":".join(filter(None, (self.path, self.config, self.split, self.column)))
+        )
 
     @property
     def location(self) -> Path:
@@ -75,11 +143,16 @@ class DataSource(Section):
         """Whether `datasets` picks the files, by config and split."""
         return self.on_hub or (bool(self.config or self.split) and self.location.is_dir())
 
+    @property
+    def holds_results(self) -> bool:
+        """Whether a store or an output lies in this folder."""
+        return any(file.name in RESULT_MARKERS for file in _visible(self.location))
+
     def files(self) -> list[Path]:
         """The files of a local source, in the order in which they are read."""
         path = self.location
         if path.is_dir():
-            found = _visible(path)
+            found = _without_results(_visible(path), path)
             if self.is_data_set:
                 return found
         elif path.exists():
@@ -87,6 +160,8 @@ class DataSource(Section):
         else:
             matches = sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
             found = sorted({file for m in matches for file in (_visible(m) if m.is_dir() else [m])})
+            root = next(folder for folder in path.parents if not re.search(r"[*?[]", str(folder)))
+            found = _without_results(found, root)
         known = [file for file in found if format_of(file) in FORMATS and file.name not in _METADATA]
         if path.is_dir() and not known:
             raise InputError(f"data: the folder {self.path} holds no {', '.join(FORMATS)} file")
@@ -108,7 +183,10 @@ class WeightedSource(DataSource):
 
 
 def as_source(data: str | DataSource) -> DataSource:
-    return DataSource(path=data) if isinstance(data, str) else data
+    try:
+        return DataSource(path=data) if isinstance(data, str) else data
+    except ValidationError as error:  # its own text would repeat the value
+        raise InputError(f"data: {error.errors()[0]['msg'].removeprefix('Value error, ')}") from None
 
 
 def _form(value: Any) -> str:
@@ -118,7 +196,7 @@ def _form(value: Any) -> str:
 
 
 # Choosing the form first gives one error for a mistake, not one for each form.
-_String = Annotated[Text, Tag("a string")]
+_String = Annotated[_Path, Tag("a string")]
 _Share = Annotated[WeightedSource, Tag("a mapping")]
 _Mix = Annotated[list[Annotated[_String | _Share, Discriminator(_form)]], Field(min_length=1), Tag("a list")]
 _Sources = list[Annotated[_String | Annotated[DataSource, Tag("a mapping")], Discriminator(_form)]]

@@ -8,7 +8,7 @@ import pytest
 
 from rankfold.config.job_file import load_job
 from rankfold.config.paths import local_files, relocated
-from rankfold.config.sources import DataSource
+from rankfold.config.sources import DataSource, as_source
 from rankfold.errors import InputError
 
 
@@ -88,3 +88,52 @@ def test_moved_sources_keep_their_settings_and_names(files):
 def test_the_sections_need_no_heavy_import():
     check = "import sys, rankfold.data; assert not {'torch', 'datasets', 'numpy'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", check], check=True)
+
+
+def test_processor_settings_are_numbers(tmp_path):
+    (path := tmp_path / "job.yaml").write_text(
+        "{model: m, output: o, keep: 0.5, calibration: {data: {path: a, processor: "
+        "{rescale_factor: 0.004, image_mean: [0.5, -.5, 1e-3], size: {edge: 64}, data_format: first}}}}"
+    )
+    assert load_job(path).calibration.sources[0].processor == {
+        "rescale_factor": 0.004,
+        "image_mean": [0.5, -0.5, 0.001],
+        "size": {"edge": 64},
+        "data_format": "first",
+    }
+
+
+@pytest.mark.parametrize(
+    ("source", "name"),
+    [
+        ({"path": "a", "label": "\x1b[31mred\x1b[0m\r\nwine\x1b]0;title\x07\u202e"}, r"red wine\u202e"),
+        ({"path": "a", "label": "\x1b[2J"}, "a"),
+        ({"path": "a\x9b2J.csv", "column": "b\x08c"}, "a.csv:b c"),
+        ({"path": "a", "label": "Größe [語] <b>"}, "Größe [語] <b>"),
+    ],
+)
+def test_names_are_plain_text(source, name):
+    (read,) = job_with("a", source).evaluation.sources
+    assert read.name == name
+    assert read.label in (None, name)
+
+
+@pytest.mark.parametrize("url", ["https://me:secret@example.org/a.txt", "me:secret@example.org:a.txt"])
+def test_a_url_is_refused_and_not_repeated(url):
+    attempts = [
+        lambda: job_with(url),
+        lambda: job_with(["a", {"path": url}]),
+        lambda: job_with("a", url),
+        lambda: job_with({"path": "a", "images": url}),
+        lambda: as_source(url),
+    ]
+    for attempt in attempts:
+        with pytest.raises(InputError, match="a URL is not fetched") as refusal:
+            attempt()
+        assert "secret" not in str(refusal.value)
+
+
+def test_a_password_in_a_label_is_not_kept():
+    job = job_with("a", {"path": "b", "label": "from https://me:secret@example.org/a"})
+    assert job.evaluation.sources[0].name == "from https://***@example.org/a"
+    assert "secret" not in job.model_dump_json()
