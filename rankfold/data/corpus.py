@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from rankfold.config.sources import FORMATS, DataSource, format_of
-from rankfold.data.rows import GAP, Row, RowReader
-from rankfold.data.tables import open_data_set, open_table, open_text
+from rankfold.data.characters import PIECE_CHARACTERS, checked_text, open_text
+from rankfold.data.fields import Row
+from rankfold.data.rows import GAP, RowReader, Tally
+from rankfold.data.tables import open_data_set, open_table
 from rankfold.errors import InputError
 
 CALIBRATION_SPLITS, EVALUATION_SPLITS = ("train",), ("test", "validation")
-_PIECE_CHARACTERS = 1 << 16
 
 
 def is_plain(path: Path) -> bool:
@@ -21,7 +22,7 @@ def is_plain(path: Path) -> bool:
 
 @contextmanager
 def reading(what: object, advice: str = "") -> Iterator[None]:
-    """Tells a failure to read as a fault of `what`."""
+    """Turns a failure to read into an `InputError` that names `what`."""
     try:
         yield
     except InputError as error:
@@ -54,15 +55,16 @@ class _File:
 
     def __iter__(self) -> Iterator[str]:
         if not is_plain(self.path):
-            yield from open_table(self.path, self.rows) or ()
+            yield from open_table(self.path, self.rows)
             return
         with open_text(self.path) as file:
-            while piece := file.read(_PIECE_CHARACTERS):
-                yield piece
+            while piece := file.read(PIECE_CHARACTERS):
+                yield checked_text(piece)
 
     def shards(self, wanted: int) -> Iterable[Iterable[str]]:
-        table = open_table(self.path, self.rows) if format_of(self.path) == ".parquet" else None
-        return table.shards(wanted) if table else [self]
+        return (
+            open_table(self.path, self.rows).shards(wanted) if format_of(self.path) == ".parquet" else [self]
+        )
 
 
 @dataclass(frozen=True)
@@ -105,23 +107,21 @@ class Corpus:
             name, folder = (path, path.parent) if path else (self.source.name, self.source.location)
             with reading(name):
                 table = open_table(path, self.rows) if path else self._data_set
-                for number, row in enumerate(table.records() if table else (), 1):
+                for number, row in enumerate(table.records(), 1):
                     if any(cell not in (None, "") for cell in row.values()):
                         yield Record(row, f"row {number} of {name}", folder)
 
+    def summary(self) -> str:
+        """What has been read so far."""
+        plain, tally = sum(map(is_plain, self.files)), self.rows.tally
+        kinds = [f"{len(self.files):,} files"] if len(self.files) > 1 else []
+        kinds += ["plain text"] if plain else []
+        return ", ".join(kinds + ([str(tally)] if not plain or plain < len(self.files) else []))
+
     def __iter__(self) -> Iterator[str]:
+        self.rows.tally = Tally()
         gap = ""
         for part in self.parts():
             for number, piece in enumerate(part):
                 yield piece if number else gap + piece
                 gap = GAP
-
-
-def take(pieces: Iterator[str], characters: int) -> str:
-    """More than `characters`, unless the text ends first."""
-    taken = []
-    for piece in pieces:
-        taken.append(piece)
-        if (characters := characters - len(piece)) < 0:
-            break
-    return "".join(taken)

@@ -1,7 +1,5 @@
 """From a table's row to a conversation about its images. docs/data.md lists the columns."""
 
-import json
-from contextlib import suppress
 from dataclasses import dataclass
 from io import BytesIO
 from pathlib import Path
@@ -10,12 +8,12 @@ from typing import Any
 
 from PIL import Image, ImageOps
 
-from rankfold.data.chat import Message, is_image
-from rankfold.data.rows import IMAGE_COLUMNS, Row, cleaned
+from rankfold.data.characters import cleaned
+from rankfold.data.chat import is_image
+from rankfold.data.fields import IMAGE_COLUMNS, Message, Row, as_message, listed, parsed
 from rankfold.errors import InputError
 
 _PLACEHOLDER = "<image>"
-_ROLES = {"human": "user", "gpt": "assistant"}
 _INSTRUCTION = "Answer with the letter."
 
 
@@ -27,20 +25,12 @@ def _first(cells: Row, *names: str) -> Any:
     return next((cells[name] for name in names if cells.get(name) is not None), None)
 
 
-def _parsed(cell: Any) -> Any:
-    """A CSV file holds a list as JSON."""
-    if isinstance(cell, str) and cell.lstrip().startswith("["):
-        with suppress(ValueError):
-            return json.loads(cell)
-    return cell
-
-
 def image_cells(row: Row) -> list[Any]:
     """Those of its image column, or else those that its messages name."""
     cells = _filled_cells(row)
-    if found := _parsed(_first(cells, *IMAGE_COLUMNS)):
+    if found := parsed(_first(cells, *IMAGE_COLUMNS)):
         return found if isinstance(found, list) else [found]
-    turns = _parsed(cells.get("messages"))
+    turns = parsed(cells.get("messages"))
     contents = [t.get("content") for t in turns if isinstance(t, dict)] if isinstance(turns, list) else []
     parts = [part for content in contents if isinstance(content, list) for part in content if is_image(part)]
     return [cell for part in parts if (cell := _first(part, "image", "path", "url"))]
@@ -54,21 +44,20 @@ def _turn(role: str, content: Any) -> Message:
     parts = []
     for part in content if isinstance(content, list) else [content]:
         if not isinstance(part, dict):
-            parts.append(_text(part or ""))
+            parts.append(_text("" if part is None else part))
         elif is_image(part):
             parts.append({"type": "image"})
         elif part.get("type") == "text":
             parts.append(_text(part.get("text") or ""))
         else:
             raise InputError(f"a message has a part of type `{part.get('type')}`; use `text` and `image`")
-    return {"role": _ROLES.get(role, role), "content": parts}
+    return {"role": role, "content": parts}
 
 
 def _conversation(turns: Any) -> list[Message]:
-    try:
-        return [_turn(t.get("role") or t["from"], t.get("content", t.get("value"))) for t in _parsed(turns)]
-    except (AttributeError, KeyError, TypeError):
-        raise InputError("its messages need a `role` and a `content` each") from None
+    turns = parsed(turns)
+    messages = map(as_message, turns if isinstance(turns, list) else [turns])
+    return [_turn(message["role"], message["content"]) for message in messages]
 
 
 def _answer(cell: Any, choices: list[str]) -> int:
@@ -99,15 +88,20 @@ class ImageRow:
         cells, images = _filled_cells(row), list[Path | bytes]()
         for cell in image_cells(row):
             cell = cell.get("bytes") or cell.get("path") if isinstance(cell, dict) else cell
+            if isinstance(cell, str) and "://" in cell:  # not repeated, as it may hold a password
+                raise InputError(
+                    "its image is a URL, and URLs are not fetched; download it and give its path, or name "
+                    "the source's text `column` to leave the images out"
+                )
             images.append(cell if isinstance(cell, bytes) else folder / Path(str(cell).strip()).expanduser())
 
-        choices, listed = [], _parsed(_first(cells, "choices", "options"))
+        choices, offered = [], parsed(_first(cells, "choices", "options"))
         if turns := _first(cells, "messages", "conversations"):
             messages = _conversation(turns)
-        elif "question" in cells and listed is not None:
-            if not isinstance(listed, list) or not 2 <= len(listed) <= len(ascii_uppercase):
+        elif "question" in cells and offered is not None:
+            if not isinstance(offered, list) or not 2 <= len(offered) <= len(ascii_uppercase):
                 raise InputError("its `choices` or `options` must be a list of 2 to 26 texts")
-            choices = [str(choice).strip() for choice in listed]
+            choices = [str(choice).strip() for choice in offered]
             options = [
                 f"{letter}. {choice}" for letter, choice in zip(ascii_uppercase, choices, strict=False)
             ]
@@ -118,8 +112,9 @@ class ImageRow:
         elif caption := _first(cells, "text", "caption"):
             messages = [_turn("user", ""), _turn("assistant", str(caption))]
         else:
-            listing = ", ".join(f"`{name[:40]}`" for name in cells)
-            raise InputError(f"it needs `messages`, `question` and `answer`, or `text`, and has {listing}")
+            raise InputError(
+                f"it needs `messages`, `question` and `answer`, or `text`, and has {listed(cells)}"
+            )
 
         marked = sum(is_image(part) for message in messages for part in message["content"])
         if marked not in (0, len(images)):
@@ -145,7 +140,7 @@ class ImageRow:
             except FileNotFoundError:
                 raise InputError(
                     f"there is no image at {image!s}; set the source's `images` to the folder that paths "
-                    "start from, or name its text `column` to leave the images out. URLs are not fetched"
+                    "start from, or name its text `column` to leave the images out"
                 ) from None
             except (OSError, ValueError, Image.DecompressionBombError) as error:
                 raise InputError(f"cannot read its image: {error}") from None

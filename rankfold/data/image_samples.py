@@ -1,7 +1,6 @@
 """Rows with images, through the model's own processor and chat template."""
 
 import heapq
-import logging
 import random
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -18,13 +17,12 @@ from transformers import AutoProcessor
 
 from rankfold.config.section import suggest
 from rankfold.config.sources import DataSource
-from rankfold.data.chat import Message
 from rankfold.data.corpus import Corpus, Record, reading
+from rankfold.data.fields import Message, is_filled, listed
 from rankfold.data.image_rows import ImageRow, image_cells
 from rankfold.data.sequences import Extent, ImageSample, Question, Sequences
+from rankfold.data.text import log_source
 from rankfold.errors import InputError
-
-log = logging.getLogger(__name__)
 
 _FIRST_ROWS = 1000
 # A data set's rows carry their images, so looking through all of them could fetch terabytes.
@@ -120,7 +118,14 @@ class ImageReader:
             rows = Sequences.join(pool.map(partial(self._sample, source, length), scored, records))
         extents = [sample.extent for sample in rows.image_samples.values()]
         seen, asked = sum(e.start > 0 for e in extents), sum(e.question is not None for e in extents)
-        log.info("%s: %d rows, %d with images, %d multiple-choice", source.name, len(rows), seen, asked)
+        columns = {name: None for record in records for name, cell in record.row.items() if is_filled(cell)}
+        summary = f"{len(rows)} rows, {seen} with images, {asked} multiple-choice, from {listed(columns)}"
+        # Before the processor, which repeats an image's placeholder hundreds of times.
+        text = self._render(ImageRow.of(records[0].row, Path()).messages)
+        tokenizer = self._processor.tokenizer
+        log_source(
+            source, summary, tokenizer, tokenizer(text, add_special_tokens=False, verbose=False).input_ids
+        )
         return rows
 
     def first(self, corpus: Corpus, length: int, samples: int | None) -> Sequences:

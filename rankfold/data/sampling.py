@@ -1,18 +1,22 @@
 """Disjoint excerpts of a large corpus, in an order that depends on the seed and not on how many are taken."""
 
+import codecs
 import heapq
 import logging
-import mmap
 import random
 from bisect import bisect_right
 from collections.abc import Iterator
-from functools import cache
-from itertools import accumulate
+from contextlib import closing
+from itertools import accumulate, groupby, islice
 from pathlib import Path
+from typing import BinaryIO
 
 from rankfold.config.sources import format_of
+from rankfold.data.characters import PIECE_CHARACTERS, checked_text
 from rankfold.data.corpus import Corpus, is_plain, reading
-from rankfold.data.rows import GAP, Row, RowReader, parse_row
+from rankfold.data.json_rows import has_a_row_a_line, json_rows, line_blocks, parse_line
+from rankfold.data.long_text import LongText
+from rankfold.data.rows import BATCH_ROWS, GAP, RowReader, Tally
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +29,7 @@ _PARTS = 32
 
 def _blocks(corpus: Corpus, size: int, seed: int) -> Iterator[str]:
     """Goes through parts in random order, until it has seen enough of them and enough text."""
-    parts = corpus.parts(_PARTS)
+    parts, corpus.rows.tally = corpus.parts(_PARTS), Tally()
     random.Random(seed).shuffle(parts)
     reach = (_REACH_CHARACTERS if corpus.files else SCAN_CHARACTERS) // min(len(parts), _PARTS)
     total, rest, cut_short = 0, "", False
@@ -62,70 +66,93 @@ def _by_scanning(corpus: Corpus, size: int, seed: int, count: int) -> Iterator[s
         done, count = count, 4 * count
 
 
-def _plain(data: mmap.mmap, start: int, stop: int) -> str:
+def _plain(file: BinaryIO, start: int, size: int) -> str:
+    file.seek(start)
+    data = file.read(size + 4)
+
     def boundary(at: int) -> int:
         """The next start of a UTF-8 character."""
-        return next(
-            (n for n in range(at, min(at + 4, len(data))) if data[n] >> 6 != 2), min(at + 3, len(data))
-        )
+        return next((n for n in range(at, min(at + 4, len(data))) if data[n] >> 6 != 2), at + 3)
 
-    return data[boundary(start) : boundary(stop)].decode("utf-8-sig").replace("\r\n", "\n")
+    return data[boundary(0) : boundary(size)].decode("utf-8-sig").replace("\r\n", "\n")
 
 
-def _lines(data: mmap.mmap, start: int, stop: int) -> Iterator[tuple[int, int, Row]]:
-    """The rows that touch a range of bytes, each with its own range."""
-    begin = data.rfind(b"\n", 0, start) + 1
-    while begin < min(stop, len(data)):
-        end = data.find(b"\n", begin) + 1 or len(data)
-        if line := data[begin:end].decode("utf-8-sig").strip():
-            yield begin, end, parse_row(line, f"the line at byte {begin}")
-        begin = end
+def _line_start(file: BinaryIO, at: int, earliest: int) -> int:
+    """The start of the line that holds byte `at`. A line is known to start at `earliest`."""
+    while at > earliest:
+        size = min(at - earliest, PIECE_CHARACTERS)
+        at = file.seek(at - size)
+        if (found := file.read(size).rfind(b"\n")) >= 0:
+            return at + found + 1
+    return earliest
 
 
-def _rows(data: mmap.mmap, start: int, stop: int, rows: RowReader, columns: list[str]) -> str:
-    """A row that lies partly in the range gives that share of its text, so long rows count by their size."""
-    shares = []
-    for begin, end, row in _lines(data, start, stop):
-        text = rows.text(row, columns)
-        first, last = (len(text) * max(at - begin, 0) // (end - begin) for at in (start, stop))
-        shares.append(text[first:last])
-    return GAP.join(filter(None, shares))
+def _rows(file: BinaryIO, starts: list[int], size: int, rows: RowReader, other: str | None) -> Iterator[str]:
+    """The text of each range of bytes. `starts` ascend, so a row that spans many ranges is parsed once.
+
+    A row that lies partly in a range gives that share of its text, so long rows count by their size.
+    """
+    begin, end = 0, 0
+    text: str | LongText = ""
+    for start in starts:
+        if start >= end:
+            begin = end = _line_start(file, start, end)
+            file.seek(end)
+        shares = []
+        while True:
+            if end > begin:
+                first, last = (
+                    len(text) * max(at - begin, 0) // (end - begin) for at in (start, start + size)
+                )
+                shares.append(text[first:last])
+            if end >= start + size or not (block := file.readline(PIECE_CHARACTERS)):
+                break
+            line = codecs.iterdecode(line_blocks(file, block), "utf-8")
+            row = parse_line(line, f"the line at byte {end}")
+            begin, end, text = end, file.tell(), "" if row is None else rows.text(row, other)
+        yield GAP.join(filter(None, shares))
 
 
-def _mapped(path: Path) -> mmap.mmap:
-    with path.open("rb") as file:
-        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+def _read_ranges(path: Path, starts: list[int], size: int, rows: RowReader) -> list[str]:
+    with reading(path), path.open("rb") as file:
+        if is_plain(path):
+            return [checked_text(_plain(file, start, size)) for start in starts]
+        with closing(json_rows(path)) as records:
+            other = rows.other_column(list(islice(records, BATCH_ROWS)))
+        return list(map(checked_text, _rows(file, starts, size, rows, other)))
 
 
-def _by_seeking(corpus: Corpus, size: int, seed: int) -> Iterator[str]:
-    @cache
-    def columns(path: Path) -> list[str]:
-        with _mapped(path) as data:
-            first = [row for _, _, row in _lines(data, 0, 1 << 16)]
-        return corpus.rows.columns(first) if first else []
-
-    starts = [0, *accumulate(-(-path.stat().st_size // size) for path in corpus.files)]
+def _shuffled(count: int, seed: int) -> Iterator[int]:
+    """`range(count)` in random order, without listing it."""
     draws, seen = random.Random(seed), set[int]()
-    while len(seen) < starts[-1]:
-        if (block := draws.randrange(starts[-1])) in seen:
-            continue
-        seen.add(block)
-        index = bisect_right(starts, block) - 1
-        path, start = corpus.files[index], (block - starts[index]) * size
-        with reading(path), _mapped(path) as data:
-            if is_plain(path):
-                excerpt = _plain(data, start, start + size)
-            else:
-                excerpt = _rows(data, start, start + size, corpus.rows, columns(path))
-        yield excerpt
+    while len(seen) < count:
+        if (number := draws.randrange(count)) not in seen:
+            seen.add(number)
+            yield number
+
+
+def _by_seeking(corpus: Corpus, size: int, seed: int, count: int) -> Iterator[str]:
+    """Picks `count` random blocks at a time, and reads them in the order of the files."""
+    firsts = [0, *accumulate(-(-path.stat().st_size // size) for path in corpus.files)]
+    order, corpus.rows.tally = _shuffled(firsts[-1], seed), Tally()
+    while blocks := list(islice(order, count)):
+        texts: dict[int, str] = {}
+        for index, group in groupby(sorted(blocks), lambda block: bisect_right(firsts, block) - 1):
+            own = list(group)
+            starts = [(block - firsts[index]) * size for block in own]
+            texts.update(zip(own, _read_ranges(corpus.files[index], starts, size, corpus.rows), strict=True))
+        yield from (texts[block] for block in blocks)
+
+
+def _allows_seeking(path: Path) -> bool:
+    if path.suffix.lower() == ".gz":
+        return False
+    with reading(path):
+        return is_plain(path) or (format_of(path) in (".jsonl", ".ndjson") and has_a_row_a_line(path))
 
 
 def excerpts(corpus: Corpus, size: int, seed: int, expected: int) -> Iterator[str]:
     """Each is about `size` characters. `expected`, a guess at how many will be taken, affects only speed."""
-    seekable = all(
-        path.suffix.lower() != ".gz" and (is_plain(path) or format_of(path) in (".jsonl", ".ndjson"))
-        for path in corpus.files
-    )
-    if seekable and sum(path.stat().st_size for path in corpus.files) > SCAN_CHARACTERS:
-        return _by_seeking(corpus, size, seed)
-    return _by_scanning(corpus, size, seed, expected)
+    large = sum(path.stat().st_size for path in corpus.files) > SCAN_CHARACTERS
+    read = _by_seeking if large and all(map(_allows_seeking, corpus.files)) else _by_scanning
+    return read(corpus, size, seed, expected)

@@ -16,7 +16,7 @@ from rankfold.config.job import Job
 from rankfold.config.sources import HELD_OUT_WINDOWS, SELF, WeightedSource
 from rankfold.data.reader import Reader
 from rankfold.data.sequences import Sequences
-from rankfold.data.text import Text
+from rankfold.data.text import Text, log_source
 from rankfold.errors import InputError
 from rankfold.models.checkpoint import Checkpoint
 from rankfold.models.structure import Structure
@@ -29,7 +29,7 @@ _OVERLAP_RUN = 32
 @dataclass(frozen=True)
 class Windows:
     calibration: Sequences
-    guard: Sequences  # judges `refine`. Nothing is fitted to them, or the first fit would always win
+    guard: Sequences  # decides whether a `refine` step is kept, so nothing is fitted to it
     evaluation: dict[str, Sequences]
     text: Text
 
@@ -67,7 +67,7 @@ def _check_mix(sources: list[WeightedSource], counts: list[int]) -> None:
                 f"calibration.data: {source.name} gets none of the {sum(counts)} windows; "
                 "raise its `weight` or `calibration.samples`"
             )
-        # Sources are drawn from apart, so one would hold out what the other calibrates on.
+        # Each source is drawn on its own, so one could hold out text that the other calibrates on.
         for place in {file.resolve() for file in source.files()} if source.is_local else [source.path]:
             owner = owners.setdefault((place, source.config, source.split, source.column), source)
             if owner is not source:
@@ -102,6 +102,9 @@ def _draw(
             ends = pairwise(accumulate([0, counts[i], guards[i], spares[i]]))
             none = torch.empty(0, length, dtype=torch.int32)
             parts[i] = [Sequences(own(range(start, stop)) if stop > start else none) for start, stop in ends]
+            log_source(
+                sources[i], "written by the model", reader.text.tokenizer, parts[i][0].tokens[0].tolist()
+            )
         else:
             drawn, others = reader.draw(sources[i], length, counts[i], seed, guards[i] + spares[i])
             parts[i] = [drawn, others[: guards[i]], others[guards[i] :]]

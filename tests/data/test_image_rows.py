@@ -146,6 +146,7 @@ def test_draws_depend_on_the_seed_alone_and_may_cut_a_rows_end(reader, read, que
     [
         ({"image": "absent.png"}, {}, "row 2 of .*no image at .*absent.png"),
         ({"image": "questions.jsonl"}, {}, "row 2 of .*cannot read its image"),
+        ({"image": "https://me:secret@example.org/a.png"}, {}, "^(?!.*secret).*its image is a URL"),
         ({"answer": 9}, {}, "answer `9` is none of its"),
         ({"answer": None}, {}, "no `answer`"),
         ({"answer": "1", "choices": ["1", "2"]}, {}, "could mean two choices"),

@@ -1,19 +1,14 @@
 """Every format gives the same windows, and bad data a message that names the cause."""
 
-import csv
-import gzip
-import io
 import json
 import socket
 import sys
-from pathlib import Path
 
 import datasets
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 import torch
+from support.data_files import as_csv, as_jsonl, as_parquet, from_windows, save, text_for
 from support.tiny import VOCABULARY, make_tokenizer, words
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
@@ -22,7 +17,6 @@ from rankfold.config.sources import DataSource
 from rankfold.data import sampling as excerpts
 from rankfold.data import text as text_module
 from rankfold.data.corpus import Corpus
-from rankfold.data.text import Text
 from rankfold.errors import InputError
 
 TEXTS = ['Grüße, "世界"; one\ntwo', "007", "three\tfour | 😀"]
@@ -33,43 +27,8 @@ CHAT = [{"role": "user", "content": "w1 w2"}, {"role": "assistant", "content": "
 TEMPLATE = "<s> {% for m in messages %}{{ 'w9 ' if 'name' in m }}{{ m.content }} </s> {% endfor %}"
 
 
-def as_jsonl(rows):
-    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
-
-
-def as_csv(rows, separator=","):
-    out = io.StringIO()
-    writer = csv.DictWriter(out, list(rows[0]), delimiter=separator, lineterminator="\n")
-    writer.writeheader()
-    writer.writerows(rows)
-    return out.getvalue()
-
-
-def as_parquet(rows):
-    out = io.BytesIO()
-    pq.write_table(pa.Table.from_pylist(rows), out, row_group_size=max(2, len(rows) // 10))
-    return out.getvalue()
-
-
-def from_windows(content):
-    return "\ufeff" + content.replace("\n", "\r\n")
-
-
-def save(name, content):
-    content = content.encode() if isinstance(content, str) else content
-    Path(name).parent.mkdir(parents=True, exist_ok=True)
-    Path(name).write_bytes(gzip.compress(content) if name.endswith(".gz") else content)
-    return name
-
-
 def read(path, **fields):
     return "".join(Corpus(DataSource(path=path, **fields), make_tokenizer(), ("train",)))
-
-
-def text_for(tokenizer, template=None):
-    tokenizer.chat_template = template
-    tokenizer.save_pretrained("tokenizer")
-    return Text(Path("tokenizer"), False)
 
 
 @pytest.fixture(autouse=True)
@@ -150,25 +109,25 @@ def test_local_tables_touch_no_network_and_leave_no_copy(tmp_path, monkeypatch):
     monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", True)
     for setting in ("HF_DATASETS_CACHE", "DOWNLOADED_DATASETS_PATH", "EXTRACTED_DATASETS_PATH"):
         monkeypatch.setattr(datasets.config, setting, tmp_path / "cache")
-    assert read(save("a.csv.gz", as_csv(ROWS))) == WHOLE
+    assert read(save("a.csv.gz", as_csv(ROWS))) == read(save("a.parquet", as_parquet(ROWS))) == WHOLE
     assert not calls
-    assert [path.name for path in tmp_path.iterdir()] == ["a.csv.gz"]
+    assert {path.name for path in tmp_path.iterdir()} == {"a.csv.gz", "a.parquet"}
 
 
 def test_plain_text_needs_no_datasets(monkeypatch):
     monkeypatch.setitem(sys.modules, "datasets", None)
     assert read(save("a.txt.gz", WHOLE)) == WHOLE
     with pytest.raises(InputError, match="pip install datasets"):
-        read(save("a.csv", as_csv(ROWS)))
+        read(save("a.parquet", as_parquet(ROWS)))
 
 
 @pytest.mark.parametrize("name", ["qa.csv", "qa.jsonl"])
 def test_an_unclear_column_is_listed_and_can_be_named(name):
-    rows = [{"question": "why", "answer": text} for text in TEXTS]
+    rows = [{"title": "why", "body": text} for text in TEXTS]
     save(name, as_csv(rows, ";") if name == "qa.csv" else as_jsonl(rows))
-    assert read(name, column="answer") == WHOLE
+    assert read(name, column="body") == WHOLE
     for column in (None, "reply"):
-        with pytest.raises(InputError, match="columns are `question`, `answer`"):
+        with pytest.raises(InputError, match="columns are `title`, `body`"):
             read(name, column=column)
 
 
@@ -186,7 +145,7 @@ REFUSED = {
     "headless.csv": ("It was a dark night.\nAnd stormy.\n", "no column is clearly the text"),
     "broken.jsonl": ('{"text": "a"}\n{"text": \n', "broken.jsonl: line 2 is not JSON"),
     "broken.parquet": ("text", "cannot read broken.parquet"),
-    "turns.jsonl": (as_jsonl([{"conversations": [{"from": "human", "value": "a"}]}]), "a `role` and a"),
+    "turns.jsonl": (as_jsonl([{"conversations": [{"who": "human", "said": "a"}]}]), "a `role` and a"),
 }
 
 
