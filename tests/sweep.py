@@ -28,32 +28,21 @@ os.environ.update(HF_HUB_DISABLE_PROGRESS_BARS="1", TQDM_DISABLE="1")
 
 import torch  # noqa: E402
 import transformers  # noqa: E402
-from support.any_model import save_any  # noqa: E402
+from support.any_model import save_any, stock_builder  # noqa: E402
 from support.tiny import tensors_of, write_corpus  # noqa: E402
-from transformers import (  # noqa: E402
-    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
-    AutoModelForCausalLM,
-    AutoModelForImageTextToText,
-    AutoTokenizer,
-)
+from transformers import AutoModelForCausalLM, AutoTokenizer  # noqa: E402
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES  # noqa: E402
 from typer.testing import CliRunner  # noqa: E402
 
 import rankfold  # noqa: E402
 from rankfold.cli import app  # noqa: E402
-from rankfold.models.blueprint import attention_options  # noqa: E402
 
 LENGTH, SECONDS = 16, 240
 
 
 def load(folder, **options):
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    options |= attention_options(config)
-    # For a stock vision-language model, AutoModelForCausalLM gives the language model alone, or nothing.
-    sees = hasattr(config, "vision_config") and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-    builder = (
-        AutoModelForImageTextToText if sees and not hasattr(config, "rankfold") else AutoModelForCausalLM
-    )
+    builder = AutoModelForCausalLM if hasattr(config, "rankfold") else stock_builder(config)
     return builder.from_pretrained(folder, trust_remote_code=True, **options)
 
 

@@ -88,9 +88,9 @@ def _check_loader(model: PreTrainedModel, forms: dict[str, Spec], names: Names) 
 
     if experts := next((name for name, _ in model.named_modules() if name.endswith(".experts")), None):
         raise refuse(f"routed experts such as {experts} would have to be in int4 too, and are no targets")
+    if rearranged := next(filter(names.converted, names.parts), None):
+        raise refuse(f"it joins or splits stored tensors to make {rearranged}, and cannot in that layout")
     for name in forms:
-        if names.converted(f"{name}.weight"):
-            raise refuse(f"it rearranges the weight of {name} while it loads")
         del model.get_submodule(name).weight
     try:
         fill_constants(model, torch.device("cpu"))

@@ -29,13 +29,12 @@ from transformers.utils import logging as transformers_logging
 from rankfold.errors import InputError, RankfoldError
 from rankfold.models.blueprint import Blueprint, attention_options, cause, layer_path
 from rankfold.models.checkpoint import Tensors, Weights
-from rankfold.models.shrinking import shallow_configs, shrunken_configs
+from rankfold.models.shrinking import shallow_configs, shrunken_configs, with_defaults
 from rankfold.models.streaming import StreamedModel, fill_constants
 from rankfold.models.structure import streamed_structure
 from rankfold.models.writing import describing_files
 
-# Two rows that differ in their last token alone, which a causal model's other predictions cannot see.
-_TOKENS = torch.tensor([[4, 5, 6, 7, 8, 9], [4, 5, 6, 7, 8, 10]])
+_TOKENS = torch.arange(4, 16).view(2, 6)
 _TOLERANCE = 1e-3
 _MOST_PARAMETERS, _MOST_IN_FIRST_LAYERS = 1e8, 1.2e9
 _RANK = 8
@@ -88,6 +87,13 @@ def _compare(found: Tensor, expected: Tensor | None, fault: str) -> None:
         raise _Fault(fault)
 
 
+def _direction(logits: Tensor) -> Tensor:
+    """A gradient to send back. It leaves out the last token, which a causal model then cannot reach."""
+    direction = logits.detach().cos()
+    direction[:, -1] = 0
+    return direction
+
+
 def _random_model(blueprint: Blueprint, limit: float) -> Any:
     model = blueprint.skeleton()
     count = sum(parameter.numel() for parameter in model.parameters())
@@ -95,11 +101,14 @@ def _random_model(blueprint: Blueprint, limit: float) -> Any:
     if count > min(limit, psutil.virtual_memory().available / 12):
         raise MemoryError(f"it has {count:,} parameters")
     fill_constants(model, torch.device("cpu"), stored_too=True)
-    for parameter in model.parameters():
-        # The model's own initial values include zeros, which would hide the paths through them.
-        bound = min(0.2, (3 / parameter.shape[-1]) ** 0.5) if parameter.ndim > 1 else None
+    # The model's own initial values include zeros, which would hide the paths through them.
+    for name, parameter in model.named_parameters():
         values = torch.empty_like(parameter, device="cpu")
-        values = values.uniform_(-bound, bound) if bound else values.uniform_(0.5, 1)
+        if parameter.ndim > 1 or name.endswith("bias"):
+            bound = min(0.2, (3 / max(1, parameter.shape[-1:].numel())) ** 0.5)
+            values.uniform_(-bound, bound)
+        else:
+            values.uniform_(0.5, 1)
         torch.utils.swap_tensors(parameter, torch.nn.Parameter(values, False))
     return model
 
@@ -115,13 +124,13 @@ def _run_whole(blueprint: Blueprint, limit: float) -> _Reference:
         logits = model(input_ids=_TOKENS, use_cache=False).logits
     if not logits.isfinite().all():
         raise ValueError("its logits are not finite")
-    gradient = torch.autograd.grad(logits, inputs[0], logits.cos())[0] if inputs else None
+    gradient = torch.autograd.grad(logits, inputs[0], _direction(logits))[0] if inputs else None
     return _Reference(blueprint, model, logits.detach(), gradient)
 
 
 def _reference(blueprint: Blueprint) -> _Reference:
     """From the smallest copy of the config that runs."""
-    complete, errors = json.loads(blueprint.parsed().to_json_string(use_diff=False)), []
+    complete, errors = with_defaults(blueprint.parsed()), []
     for smaller, limit in ((shrunken_configs, _MOST_PARAMETERS), (shallow_configs, _MOST_IN_FIRST_LAYERS)):
         for config in smaller(complete):
             try:
@@ -144,6 +153,8 @@ def _check_layers(reference: _Reference, model: StreamedModel) -> None:
     states = [model.embed(_TOKENS)]
     if states[0].shape[:-1] != _TOKENS.shape:
         raise _Fault("its layers pass on something other than one vector for each token")
+    if reference.gradient is not None and reference.gradient[:, -1].norm() > 1e-6 * reference.gradient.norm():
+        raise _Fault("it is not causal, as its predictions see later tokens")
     model.embed(_TOKENS.flip(1))  # a worker keeps one set of arguments for all batches of a shape
     with torch.enable_grad():
         outputs = []
@@ -152,7 +163,7 @@ def _check_layers(reference: _Reference, model: StreamedModel) -> None:
             states.append(outputs[-1].detach())
         logits = model.logits(states[-1].requires_grad_().flatten(0, 1)).view_as(reference.logits)
         _compare(logits, reference.logits, "its logits differ from the whole model's")
-        (gradient,) = torch.autograd.grad(logits, states.pop(), logits.cos())
+        (gradient,) = torch.autograd.grad(logits, states.pop(), _direction(logits))
         while states:
             (gradient,) = torch.autograd.grad(outputs.pop(), states.pop(), gradient)
     _compare(gradient, reference.gradient, "its gradients differ from the whole model's")
@@ -218,8 +229,6 @@ def _refusal(config: str, code: tuple[tuple[str, bytes], ...], export: bool) -> 
         torch.default_generator.manual_seed(0)
         try:
             reference = _reference(blueprint)
-            first, second = reference.logits[:, :-1]
-            _compare(first, second, "it is not causal, as its predictions see later tokens")
             with _blaming("a layer does not run alone"):
                 streamed = StreamedModel(reference.blueprint, torch.device("cpu"), torch.float32)
                 _check_layers(reference, streamed)

@@ -4,14 +4,18 @@ Configs name their sizes in many ways, so sizes are recognised by the pattern of
 run, as sizes can depend on each other, so there are several, which change less and less.
 """
 
+import json
 import re
 from typing import Any
+
+from transformers import PreTrainedConfig
 
 Config = dict[str, Any]
 
 VOCABULARY, _WIDTH, _QUERY_HEADS = 128, 64, 2
 _DEPTHS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers", "num_blocks", "depth")
 _HEADS = ("num_attention_heads", "n_head", "n_heads", "num_heads", "decoder_attention_heads")
+_NO_SETTINGS = ("_name_or_path", "output_attentions")  # some configs write these, and refuse to read them
 _TOWERS = ("vision_config", "audio_config")
 _WIDTHS = ("hidden_size", "n_embd", "d_model", "emb_dim")
 _LIKE_WIDTH = re.compile(
@@ -31,8 +35,17 @@ _HEAD_SIZES = {
     r"(\w+_)?(n|num)_(\w+_)?heads?(_\w+)?|\w+_attention_heads": _QUERY_HEADS,
     r"(mamba_)?n_?groups|o_groups": 1,
     r"rotary_dim": 8,
+    r"adapter_out_dim": _WIDTH,
     r"\w+_lora_rank|\w*state_size|mamba_d_state|(mamba_)?chunk_size": 32,
 }
+
+
+def with_defaults(config: PreTrainedConfig) -> Config:
+    """Every setting, as a file may leave sizes to their defaults."""
+    return json.loads(
+        config.to_json_string(use_diff=False),
+        object_hook=lambda part: {key: value for key, value in part.items() if key not in _NO_SETTINGS},
+    )
 
 
 def _stated(config: Config, keys: tuple[str, ...]) -> int | None:

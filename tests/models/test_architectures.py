@@ -1,5 +1,6 @@
 """Architectures that stream or load in a way of their own. tests/sweep.py tries all the others."""
 
+import json
 import math
 from unittest import mock
 
@@ -7,7 +8,7 @@ import pytest
 import torch
 from support.any_model import make_any
 from support.tiny import VOCABULARY, logits_of, make_tokenizer, save_model, words
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers import CONFIG_MAPPING, AutoModelForCausalLM, PreTrainedModel
 
 import rankfold
 from rankfold.models.checkpoint import Checkpoint
@@ -31,6 +32,8 @@ FROM_DEFAULTS = [
 
 @pytest.mark.parametrize("family", [*SETTINGS, *FROM_DEFAULTS])
 def test_the_loaded_output_has_the_reported_perplexity(family, job, tmp_path):
+    if family not in CONFIG_MAPPING:
+        pytest.skip("this version of transformers lacks the family")
     model, text = tmp_path / "model", tmp_path / "held-out.txt"
     if family in SETTINGS:
         save_model(model, family, **SETTINGS[family])
@@ -73,3 +76,20 @@ def test_loading_fetches_no_kernels_unless_asked(job, llama):
         AutoModelForCausalLM.from_pretrained(report.output, trust_remote_code=True)
         rankfold.load(report.output, use_kernels=True)
     assert [call.args[0] for call in switch.call_args_list] == [False, False, False, True]
+
+
+def test_a_model_with_its_own_code_is_checked_and_loads(job, tmp_path):
+    model = save_model(tmp_path / "model")
+    (model / "modeling_own.py").write_text(
+        "from transformers import LlamaConfig, LlamaForCausalLM\n\n"
+        "class OwnConfig(LlamaConfig):\n    model_type = 'own'\n\n"
+        "class OwnModel(LlamaForCausalLM):\n    config_class = OwnConfig\n"
+    )
+    auto_map = {"AutoConfig": "modeling_own.OwnConfig", "AutoModelForCausalLM": "modeling_own.OwnModel"}
+    config = json.loads((model / "config.json").read_text())
+    config |= {"model_type": "own", "architectures": ["OwnModel"], "auto_map": auto_map}
+    (model / "config.json").write_text(json.dumps(config))
+    (report,) = rankfold.run(job(model=model, method="svd", trust_remote_code=True))
+    loaded = AutoModelForCausalLM.from_pretrained(report.output, trust_remote_code=True)
+    assert type(loaded).__name__ == "RankfoldOwnModel"
+    assert torch.equal(logits_of(loaded), logits_of(rankfold.load(report.output, trust_remote_code=True)))

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from support.any_model import save_any
 from support.tiny import logits_of, save_model, shard_bytes, tensors_of
 from transformers import AutoModelForCausalLM
 from typer.testing import CliRunner
@@ -79,3 +80,13 @@ def test_compressed_tensors_refuses_what_would_not_load(job, tmp_path, family, c
     result = export(tmp_path / "out", tmp_path / "packed", "--compressed-tensors")
     assert (result.exit_code, cause in result.stderr, "--dense" in result.stderr) == (2, True, True)
     assert not (tmp_path / "packed").exists()
+
+
+def test_compressed_tensors_of_a_vision_model_loads_as_its_language_model_alone(job, tmp_path):
+    save_any(tmp_path / "model", "qwen3_5")
+    rankfold.run(job(model=tmp_path / "model", precision="int4", keep=0.3, targets="mlp"))
+    assert export(tmp_path / "out", tmp_path / "packed").exit_code == 0
+    alone = AutoModelForCausalLM.from_pretrained(tmp_path / "packed")
+    torch.testing.assert_close(
+        logits_of(alone), logits_of(rankfold.load(tmp_path / "out")), atol=1e-3, rtol=1e-3
+    )

@@ -85,7 +85,7 @@ def test_a_config_that_does_not_shrink_is_checked_on_its_first_layers(monkeypatc
 
 def test_a_model_that_sees_later_tokens_is_refused():
     with pytest.raises(rankfold.InputError, match="it is not causal"):
-        self_check.check_streaming(full_size("bert", num_hidden_layers=2, is_decoder=False))
+        self_check.check_streaming(full_size("bert", is_decoder=False))
 
 
 def test_an_export_that_loads_wrongly_is_refused(monkeypatch):

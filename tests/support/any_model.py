@@ -1,10 +1,9 @@
 """A tiny random checkpoint of any causal language model type, from its default config."""
 
-import json
-
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import (
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
@@ -12,15 +11,16 @@ from transformers import (
 )
 
 from rankfold.models.blueprint import Blueprint
-from rankfold.models.shrinking import first_layers, shrunken_configs
+from rankfold.models.shrinking import first_layers, shrunken_configs, with_defaults
 
 # What the default config lacks to be a decoder that runs.
 ROUTED = {"n_routed_experts": 8, "n_shared_experts": 1, "num_experts_per_tok": 2}
 HEAD = {"head_dim": 128}
 NO_TOKEN_INPUTS = {"hidden_size_per_layer_input": 0}  # as in Gemma 4's larger models
-INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 128}
+INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 256}
 INDEXER |= {"indexer_budget": 8, "indexer_compress_ratio": 2}
 ROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [6, 5, 5]}
+SMALL_VQ = {"base_channels": 32, "channel_multiplier": [1, 1], "hidden_size": 32, "attn_resolutions": []}
 SETTINGS = {
     "cohere_compass_text": {"rope_parameters": {"full_attention": ROPE}},
     "qwen4_exp": {"text_config": INDEXER},
@@ -29,6 +29,7 @@ SETTINGS = {
     "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}},
     "deepseek_v2": ROUTED,
     "dots1": ROUTED,
+    "emu3": {"vocabulary_map": {"<|extra_200|>": 120, "<image>": 121}, "vq_config": SMALL_VQ},
     "gemma4": {"text_config": NO_TOKEN_INPUTS},
     "gemma4_text": NO_TOKEN_INPUTS,
     "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 16},
@@ -43,18 +44,24 @@ SETTINGS = {
 }
 
 
+def stock_builder(config):
+    """For a vision-language model, AutoModelForCausalLM gives the language model alone, or nothing."""
+    sees = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    return AutoModelForImageTextToText if sees else AutoModelForCausalLM
+
+
 def full_config(family):
     config = AutoConfig.for_model(family, **SETTINGS.get(family, {}))
     for key, value in {"is_decoder": True, "is_encoder_decoder": False}.items():
         if hasattr(config, key):
             setattr(config, key, value)
-    return json.loads(config.to_json_string(use_diff=False))
+    return with_defaults(config)
 
 
 @torch.no_grad()
 def _build(config):
     blueprint = Blueprint(config, {}, {})
-    builder = AutoModelForImageTextToText if blueprint.sees else AutoModelForCausalLM
+    builder = stock_builder(blueprint.parsed())
     with torch.device("meta"):
         count = builder.from_config(blueprint.parsed()).num_parameters()
     assert count < 5e7, f"{count} parameters"
