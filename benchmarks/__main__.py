@@ -13,6 +13,8 @@ SUITES = {
     "gpu": "every GPU target, and every method in process and on a Ray actor",
     "features": "every command, on a small and a larger model, in process and on Ray",
     "growth": "time and memory at ten times the sequences, layers and text",
+    "scaling": "the critical path on many workers, and a projection to H100s",
+    "float32": "the solves in float32 against float64, at a 32B model's width",
     "quality": "perplexity of every method",
     "plot": "draws what `quality` measured",
     "scoring": "streamed scoring against a resident model",

@@ -31,6 +31,7 @@ class Bench:
         self.scratch = self.folder / "scratch"  # empty when a case starts
         self.machine = describe_machine()
         self.cases, self.tables, self.failed = {}, {}, []
+        self.headlines = {}  # further keys of the JSON
         self.folder.mkdir(parents=True, exist_ok=True)
         print("; ".join(f"{name} {value}" for name, value in self.machine.items() if value))
 
@@ -84,6 +85,7 @@ class Bench:
         """Returns the exit status."""
         path = self.options.json or self.work / f"{self.suite}.json"
         content = {
+            **self.headlines,
             "machine": self.machine,
             "options": vars(self.options),
             "tables": self.tables,

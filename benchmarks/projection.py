@@ -1,124 +1,70 @@
-"""A model of `auto` on many H100s, at 256 × 2048 tokens of Qwen3-32B. docs/scaling.md explains it."""
+"""Seconds a layer on H100s, from the time model of `rankfold plan`. None of it is measured."""
 
-from dataclasses import asdict, dataclass
+from benchmarks.jobs import variant_fields
+from benchmarks.synthetic import SHAPES, write_config
+from rankfold.config.job_file import load_job
+from rankfold.planning.checks import expected_resources
+from rankfold.planning.memory import compute_dtype, footprint
+from rankfold.planning.plan import Plan
+from rankfold.planning.timing import rates_for, seconds_by_cause
+from rankfold.planning.work import Work
 
-from rankfold.planning.cost import H100, solve_flops, spectrum_flops
-
-GPUS, GPUS_PER_NODE = (1, 8, 64), 8
-# Plain PyTorch kernels on one H100, in seconds. The first three are for 16k tokens.
-FORWARD, FORWARD_AND_BACKWARD, SUM_PER_VALUE = 0.0312, 0.0705, 0.0007 / 4096**2
-EIGH_5120 = 0.215
-MICRO_BATCHES = 256 * 2048 // 16_384
-# Forward passes that the teacher and the student make between them in the sequential pass.
-FIT_FORWARDS = 2.5
-RATES = {
-    "copy": (8.3, "between host and GPU, from pageable memory"),
-    "put": (3.0, "into Ray's object store"),
-    "network": (3.0, "into or out of a node"),
-    "read": (3.0, "from the coordinator's disk"),
-    "write": (1.15, "to the coordinator's disk, synced"),
+# shape, job, GPUs: the most seconds a layer may take
+GOALS = {
+    ("llama-7b", "svd-llm", 1): 3.2,
+    ("llama-7b", "io-svd", 1): 4.9,
+    ("llama-7b", "auto", 1): 6,
+    ("llama-7b", "auto+int4@0.22", 1): 7,
+    ("llama-7b", "ftc", 1): 16,
+    ("qwen3-32b", "auto", 1): 9.5,
+    ("qwen3-32b", "auto", 8): 1.9,
+    ("qwen3-32b", "auto", 64): None,
 }
 
 
-@dataclass(frozen=True)
-class LayerBytes:
-    weights: float
-    statistics: float
-    largest_statistics: float  # of one group
-    moments: float
-    fitted: float
+def planned(folder, shape, variant, gpus, **cluster):
+    """The plan of the whole model at 256 × 2048 tokens, its workload, and one worker's resources."""
+    write_config(folder / shape, SHAPES[shape], SHAPES[shape].depth)
+    job = {"model": str(folder / shape), "output": "unused", "calibration": {"data": "unused.txt"}}
+    cluster |= {"device": "cuda", "workers": gpus, "address": "assumed"}
+    plan = Plan(load_job(job | variant_fields(variant) | {"cluster": cluster}), fetch=False)
+    return plan, plan.workload(compute_dtype("cuda", plan.dtype, True)), expected_resources(plan)[0]
 
 
-def add_options(parser):
-    for name, (rate, meaning) in RATES.items():
-        parser.add_argument(f"--{name}", type=float, default=rate, help=f"assumed GB/s {meaning}: {rate}")
-
-
-def _reduce(size, gpus, rates):
-    """As in `Pool.reduce`, each part goes through the host to one worker: in a node, then among nodes."""
-    if gpus == 1:
-        return 0.0
-    nodes, leave = -(-gpus // GPUS_PER_NODE), size / rates["copy"] + size / rates["put"]
-    within = leave + min(gpus, GPUS_PER_NODE) * size / rates["copy"]
-    among = leave + (nodes - 1) * size / rates["network"] + nodes * size / rates["copy"]
-    return within + among * (nodes > 1) + leave + size / rates["copy"]
-
-
-def _reduce_in_slices(size, gpus, rates):
-    """As in `Pool.reduce_in_slices`: a worker reads a slice of every part, and a solver all the sums."""
-    if gpus == 1:
-        return 0.0
-    nodes, slices = -(-gpus // GPUS_PER_NODE), min(gpus, GPUS_PER_NODE)
-    read, leave = size / rates["copy"], size / rates["copy"] + size / rates["put"]
-    fetch = size / rates["network"] * (nodes - 1) / nodes
-    among = fetch + read * nodes / slices + leave / slices + fetch
-    return leave + read + leave / slices + among * (nodes > 1) + read
-
-
-def _solving(matrices, flops):
-    return sum(EIGH_5120 + flops(m, n) / H100.float64_flops for m, n in matrices)
-
-
-def layer_seconds(shape, sizes, gpus, rates):
-    """By cause. They add up, except that weights are read while the layer before is computed."""
-    spread, other_nodes = gpus > 1, -(-gpus // GPUS_PER_NODE) - 1
-    passes = [
-        MICRO_BATCHES * seconds / gpus
-        for seconds in (
-            FORWARD,
-            FORWARD_AND_BACKWARD + SUM_PER_VALUE * sizes.statistics / 4,
-            FIT_FORWARDS * FORWARD + SUM_PER_VALUE * sizes.moments / 4,
-        )
-    ]
-    reductions = [
-        0,
-        _reduce(sizes.largest_statistics, gpus, rates),
-        _reduce_in_slices(sizes.moments, gpus, rates),
-    ]
-    # K and V are small, and solved beside Q. Gate and up are solved side by side where there are two GPUs.
-    width, queries = shape.width, shape.heads * shape.head_width
-    turns = [(queries, width), (width, queries), (shape.mlp, width), (width, shape.mlp)]
-    matrices = [*turns, turns[2]]
-    decompose = _solving(matrices, spectrum_flops) / min(gpus, shape.depth)
-    solve = _solving(turns if spread else matrices, solve_flops)
-
-    def handing_out(size, nodes=other_nodes):
-        return spread * size / rates["put"] + nodes * size / rates["network"]
-
-    read = sizes.weights / rates["read"]
-    supply = max(read, handing_out(sizes.weights))
-    busy = [passes[0], passes[1] + reductions[1], passes[2] + reductions[2] + solve]
-    waiting = sum(max(0, supply - seconds) for seconds in busy)
-    waiting += max(0, max(read, handing_out(sizes.weights, min(other_nodes, 1))) - decompose)
+def layer_seconds(folder, shape, variant, gpus):
+    """By stage and cause."""
+    terms = Work(*planned(folder, shape, variant, gpus), gpus).terms()
+    stages = seconds_by_cause(terms, rates_for("cuda", gpus, here=False), gpus)
     return {
-        "passes over the tokens": sum(passes),
-        "decomposing": decompose,
-        "solving": solve,
-        "reducing statistics": reductions[1],
-        "reducing moments": reductions[2],
-        "supplying weights": waiting + len(passes) * sizes.weights / rates["copy"],
-        "handing out fitted weights": handing_out(sizes.fitted) + spread * 2 * sizes.fitted / rates["copy"],
-        "checksum and export": 2 * read + sizes.fitted / rates["read"] + sizes.fitted / rates["write"],
+        f"{stage}: {cause}": seconds / SHAPES[shape].depth
+        for stage, causes in stages.items()
+        for cause, seconds in causes.items()
     }
 
 
-def show(bench, shape, sizes, options):
-    rates = {name: 1e9 * getattr(options, name) for name in RATES}
-    copies = {name.replace("_", " "): size / 1e9 for name, size in asdict(sizes).items()}
-    bench.table("GB of one copy, for one layer at full width (extrapolated)", [copies])
-    columns = {}
-    for gpus in GPUS:
-        seconds = layer_seconds(shape, sizes, gpus, rates)
-        total = sum(seconds.values())
-        columns[f"{gpus} × H100"] = seconds | {
-            "in all": total,
-            f"minutes for {shape.depth} layers": total * shape.depth / 60,
-            "largest part": max(seconds, key=seconds.get),
-        }
-    causes = next(iter(columns.values()))
+def show(bench):
+    folder = bench.folder / "configs"
+    found = {case: layer_seconds(folder, *case) for case in GOALS}
     rows = [
-        {"Seconds a layer": cause} | {name: found[cause] for name, found in columns.items()}
-        for cause in causes
+        dict(zip(("Widths", "Job", "GPUs"), case, strict=True))
+        | {"Seconds a layer": sum(found[case].values()), "At most": most}
+        for case, most in GOALS.items()
     ]
-    assumed = ", ".join(f"{name} {rate / 1e9:g}" for name, rate in rates.items())
-    bench.table(f"PROJECTION, not a measurement. GB/s assumed: {assumed}", rows)
+    bench.table("PROJECTION to H100s at 256 × 2048 tokens, not a measurement", rows)
+    large = {f"{case[2]} × H100": causes for case, causes in found.items() if case[0] == "qwen3-32b"}
+    causes = dict.fromkeys(
+        cause for own in large.values() for cause, seconds in own.items() if seconds >= 0.005
+    )
+    bench.table(
+        "PROJECTION for Qwen3-32B, in seconds a layer",
+        [
+            {"Cause": cause} | {name: own.get(cause, 0.0) for name, own in large.items()}
+            for cause in sorted(causes)
+        ],
+    )
+    needs = {
+        variant: footprint(*planned(folder, "qwen3-32b", variant, 1, device_memory="22GB")[1:]).least_device
+        / 1e9
+        for variant in ("auto", "auto+int8@0.4", "auto+int4@0.22", "auto+int4", "io-svd+remap", "ftc")
+    }
+    bench.table("GB that `plan` says Qwen3-32B needs on a device of 22 GB", [needs])

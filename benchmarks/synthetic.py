@@ -2,7 +2,7 @@
 
 import json
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -21,13 +21,17 @@ class Shape:
     head_width: int
     vocabulary: int
     depth: int  # of the whole model
+    settings: dict = field(default_factory=dict)  # further keys of its config
 
 
+EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 400}
 SHAPES = {
     "llama-7b": Shape("llama", 4096, 11008, 32, 32, 128, 32000, 32),
     "qwen3-32b": Shape("qwen3", 5120, 25600, 64, 8, 128, 151936, 64),
     "qwen3-32b-quarter": Shape("qwen3", 1280, 6400, 16, 2, 128, 2048, 64),
-    "qwen3-32b-eighth": Shape("qwen3", 640, 3200, 8, 1, 128, 2048, 64),
+    "qwen3-32b-eighth": Shape("qwen3", 640, 3200, 8, 1, 128, 18992, 64),
+    # The same weights in all, with the MLP cut into experts.
+    "experts-eighth": Shape("qwen3_moe", 640, 3200, 8, 1, 128, 18992, 64, EXPERTS),
     "larger": Shape("qwen3", 384, 1280, 6, 2, 64, 8192, 4),
     "small": Shape("llama", 128, 384, 4, 2, 32, 1024, 2),
 }
@@ -43,13 +47,14 @@ def words(count, vocabulary, seed=0):
 def _random(name, like):
     if like.ndim == 1:
         return torch.ones(like.shape, dtype=torch.bfloat16)
-    bound = (3 / (1 if "embed" in name else like.shape[1])) ** 0.5
+    bound = (3 / (1 if "embed" in name else like.shape[-1])) ** 0.5
     seeded = torch.Generator().manual_seed(zlib.crc32(name.encode()))
     return torch.empty(like.shape, dtype=torch.bfloat16).uniform_(-bound, bound, generator=seeded)
 
 
-def _write_model(folder, shape, layers):
-    from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+def write_config(folder, shape, layers):
+    """Returns the model, on the meta device."""
+    from transformers import AutoConfig, AutoModelForCausalLM
 
     config = AutoConfig.for_model(
         shape.family,
@@ -65,11 +70,19 @@ def _write_model(folder, shape, layers):
         bos_token_id=None,
         eos_token_id=None,
         dtype="bfloat16",
+        **shape.settings,
     )
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config)
     config.architectures = [type(model).__name__]
     config.save_pretrained(folder)
+    return model
+
+
+def _write_model(folder, shape, layers):
+    from transformers import PreTrainedTokenizerFast
+
+    model = write_config(folder, shape, layers)
     tokenizer = Tokenizer(models.WordLevel({f"w{i}": i for i in range(shape.vocabulary)}, "w0"))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="w0").save_pretrained(folder)

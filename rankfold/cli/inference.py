@@ -19,7 +19,7 @@ from rankfold.cli.common import (
     reported,
     show,
 )
-from rankfold.errors import InputError
+from rankfold.errors import InputError, plain
 
 _TEXT_MEASURES = {
     "perplexity": "perplexity",
@@ -175,4 +175,4 @@ def generate(
             return
         for number, completion in enumerate(completions, 1):
             heading = f"--- prompt {number} ---\n" if len(completions) > 1 else ""
-            typer.echo(heading + completion.text)
+            typer.echo(plain(heading + completion.text))

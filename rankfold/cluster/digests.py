@@ -36,7 +36,7 @@ def start_digests(engine: Engine, store: Store, checkpoint: Checkpoint) -> Calla
         return lambda: None
     workers = engine.feeder.open(checkpoint)
     engine.pool.run_each(digest_files, {w: [dict(files[at :: len(workers)])] for at, w in enumerate(workers)})
-    return lambda: engine.pool.run(Worker.end_stage)
+    return lambda: engine.pool.run(Worker.flush)
 
 
 def model_key(store: Store, checkpoint: Checkpoint) -> str:

@@ -47,9 +47,8 @@ class Engine:
         """Started on first use, so a finished job starts no workers."""
         location = self.store.folder.location if self.store else None
         if self._pool is None:
-            self._pool = make_pool(
-                self.cluster, partial(Worker, store=location, scratch=self.cluster.scratch)
-            )
+            settings = self.cluster.model_dump(include={"scratch", "device_memory"})
+            self._pool = make_pool(self.cluster, partial(Worker, store=location, **settings))
         if self._feeder is None:
             self._pool.start()
             if self.store and set(self._pool.run(Worker.store_holder)) != {self.store.holder()}:

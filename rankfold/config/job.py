@@ -1,5 +1,6 @@
 """The job: what to compress, how far, on which data and where. docs/jobs.md is the reference."""
 
+import re
 from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -15,7 +16,7 @@ from pydantic import (
 from rankfold.config.recipe import METHODS, Method, Precision, Recipe
 from rankfold.config.section import Count, Location, PathText, Positive, Section, Text, Texts
 from rankfold.config.sources import Calibration, Evaluation
-from rankfold.errors import without_passwords
+from rankfold.errors import InputError, without_passwords
 
 _KEEP_MEANING = "the share of the targeted weights' bytes that remains: 0.8 removes a fifth"
 
@@ -30,6 +31,13 @@ def _share(value: Any) -> float:
         guess = f"; did you mean {share / 100:g} or {share:g}%?" if 1 < share <= 100 else ""
         raise ValueError(f"{text} is not above 0 and at most 1. It is {_KEEP_MEANING}{guess}")
     return share
+
+
+def checked_model_name(name: str) -> str:
+    if "://" in name or re.match(r"[^/]*:.*@", name):
+        # The value is not repeated, as it may hold a password.
+        raise InputError("model: give a folder or a hub id, and not a URL; a token goes in HF_TOKEN")
+    return name
 
 
 Bytes = Annotated[ByteSize, Field(gt=0)]
@@ -67,6 +75,9 @@ class Cluster(Section):
     device: Literal["auto", "cpu", "cuda"] = Field(default="auto", description="What the workers compute on.")
     memory: Bytes | None = Field(
         default=None, description="A cap on each worker's host memory, such as 16GB."
+    )
+    device_memory: Bytes | None = Field(
+        default=None, description="A cap on each worker's GPU memory, and the card that `plan` assumes."
     )
     scratch: PathText | None = Field(
         default=None, description="The folder where activations spill. Default: the temporary folder."
@@ -132,6 +143,11 @@ class Job(Section):
         default=None, description="A folder or s3:// prefix for finished work. Default: <output>.store."
     )
     cluster: Cluster = Field(default=Cluster(), description="Where the job runs.")
+
+    @field_validator("model")
+    @classmethod
+    def _no_url(cls, model: str) -> str:
+        return checked_model_name(model)
 
     @field_validator("keep", mode="before")
     @classmethod

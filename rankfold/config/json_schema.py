@@ -68,7 +68,7 @@ def job_schema() -> JsonSchemaValue:
             "options": {"$ref": "#/$defs/Recipe"},
         },
     )
-    _retype(sections["Cluster"], {"memory": _BYTES})
+    _retype(sections["Cluster"], {"memory": _BYTES, "device_memory": _BYTES})
     evaluation = sections["Evaluation"]
     _retype(evaluation, {"data": _one_or_list(evaluation["properties"]["data"]["items"])})
     schema["oneOf"] = [{"required": [key], "properties": {key: {"not": null}}} for key in ("keep", "size")]

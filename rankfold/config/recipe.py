@@ -122,6 +122,13 @@ class Recipe(Section):
         return self.allocation != "uniform" or not self.sequential
 
     @property
+    def keeps_basis(self) -> bool:
+        """Whether the sequential pass takes each right factor from the dense model's decomposition, as `auto`
+        does, in place of an eigendecomposition of its own. That needs one metric for every step of a fit."""
+        plain = self.input_metric and self.qkv_whitening and not self.anchor and self.correction_ridge is None
+        return self.sequential and self.allocation == "kl" and plain
+
+    @property
     def needs_statistics(self) -> bool:
         return self.needs_backward or (self.input_metric and self.needs_spectra)
 

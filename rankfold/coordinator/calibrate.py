@@ -5,6 +5,7 @@ from functools import partial
 from rankfold.cluster.pool import Step
 from rankfold.coordinator.context import Context
 from rankfold.coordinator.sweeps import run_sweep
+from rankfold.planning.plan import Budget
 from rankfold.workers.stages.calibrate import calibrate_layer
 from rankfold.workers.stages.decompose import decompose_layer
 from rankfold.workers.stages.sweep import gradient_kinds
@@ -15,18 +16,28 @@ def calibrate(context: Context) -> None:
     if not plan.recipe.needs_statistics:
         return
     kinds = gradient_kinds(plan.recipe, plan.structure.vocabulary)
-    steps: dict[int, Step] = {
-        index: partial(calibrate_layer, task=context.task(index), kinds=kinds, groups=missing)
+    # A new store lacks everything, so the forward sweep need not wait for the keys and their checksums.
+    fresh = not context.store.folder.names("artifacts/statistics")
+    missing = {
+        index: lacking
         for index, groups in enumerate(plan.targets)
-        if (missing := [group for group in groups if not context.store.has(keys.statistics(index, group))])
+        if (lacking := [g for g in groups if fresh or not context.store.has(keys.statistics(index, g))])
     }
-    if steps:
-        run_sweep(context, "calibrate", kinds, steps)
+
+    def step(index: int) -> Step:
+        return partial(calibrate_layer, task=context.task(index), kinds=kinds, groups=missing[index])
+
+    if missing:
+        run_sweep(context, "calibrate", kinds, missing, step)
 
 
-def decompose(context: Context) -> None:
-    keys = {
-        index: context.keys.spectrum(index) for index, groups in enumerate(context.plan.targets) if groups
-    }
-    if context.plan.recipe.needs_spectra and (missing := context.missing(keys)):
+def decompose(context: Context, budget: Budget) -> None:
+    recipe, keys, has = context.plan.recipe, context.keys, context.store.has
+    missing = [
+        index
+        for index, fitted in keys.fitted(budget).items()
+        if not has(keys.spectrum(index))
+        or (recipe.keeps_basis and not (has(keys.basis(index)) or has(fitted)))
+    ]
+    if recipe.needs_spectra and missing:
         context.spread("decompose", decompose_layer, {index: (context.task(index),) for index in missing})

@@ -42,6 +42,7 @@ class Context:
             samples=len(self.windows.calibration),
             statistics_keys={group.name: self.keys.statistics(index, group) for group in groups},
             spectrum_key=self.keys.spectrum(index),
+            basis_key=self.keys.basis(index),
             choices={name: choices[prefix + name] for name in names} if choices else {},
             staging=staging,
         )

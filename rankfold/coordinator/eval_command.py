@@ -18,6 +18,7 @@ from rankfold.inference.model_handle import ModelHandle, start_engine
 from rankfold.inference.scoring import score
 from rankfold.inference.tasks import Tasks
 from rankfold.planning.plan import Plan
+from rankfold.reporting.documents import read_report
 from rankfold.reporting.progress import Progress
 from rankfold.storage.output import Output
 from rankfold.storage.store import Store
@@ -82,7 +83,8 @@ def score_checkpoint(
 
 def _held_out(job: Job) -> Corpora:
     """Drawn again as the job drew it. Only text that the model wrote itself needs the store."""
-    plan, store = Plan(job), Store(job.store_location)
+    plan = Plan(job, commit=read_report(Output(job.outputs[0])).commit)
+    store = Store(job.store_location)
     with ExitStack() as stack:
         if any(source.path == SELF for source in job.calibration.sources):
             store.create()

@@ -27,7 +27,10 @@ from rankfold.workers.stages import export as stage
 
 def export_key(context: Context, budget: Budget) -> str:
     digests = {name: file_digest(path) for name, path in context.plan.checkpoint.companions().items()}
-    return artifact_key("export", layers=list(context.keys.final(budget).values()), companions=digests)
+    carried = {"carried": sorted(names)} if (names := context.plan.checkpoint.carried) else {}
+    return artifact_key(
+        "export", layers=list(context.keys.final(budget).values()), companions=digests, **carried
+    )
 
 
 def is_exported(context: Context, budget: Budget) -> bool:
@@ -156,7 +159,7 @@ def export(context: Context, budget: Budget, allocation: Allocation, staging: St
             targets_after=sum(matrix.bytes_after for matrix in matrices.values()),
             model_before=plan.model_bytes,
             model_after=total_size(shards),
-            resident=total_size(shards) + pruned * value_bytes,
+            resident=total_size(shards) - plan.carried_bytes + pruned * value_bytes,
         ),
         predicted_kl=allocation.predicted_kl,
         guards_fired=sum(matrix.guard_retries > 0 for matrix in matrices.values()),

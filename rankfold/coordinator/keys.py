@@ -5,8 +5,9 @@ that the first release lacked must default to what that release did. It enters a
 adding one orphans no store.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import fields, is_dataclass
+from functools import cached_property
 from typing import Any
 
 from pydantic import BaseModel
@@ -57,10 +58,15 @@ def sequences_digest(sequences: Sequences) -> str:
 
 
 class Keys:
-    def __init__(self, plan: Plan, model: str, tokens: str, guard: str | None = None) -> None:
-        self._plan, self.model = plan, model
+    def __init__(self, plan: Plan, model: Callable[[], str], tokens: str, guard: str | None = None) -> None:
+        """`model` gives the model's key. It may wait for checksums, so it is called as late as can be."""
+        self._plan, self._model = plan, model
         self._guard = guard
         self._data = [tokens, plan.job.calibration.seed]
+
+    @cached_property
+    def model(self) -> str:
+        return self._model()
 
     def _key(self, kind: str, later: Iterable[str], **inputs: object) -> str:
         return artifact_key(kind, recipe=settings(self._plan.recipe, later), **inputs)
@@ -74,6 +80,9 @@ class Keys:
     def spectrum(self, index: int) -> str:
         statistics = [self.statistics(index, group) for group in self._plan.targets[index]]
         return self._key("spectrum", _AFTER_SPECTRA, statistics=statistics)
+
+    def basis(self, index: int) -> str:
+        return artifact_key("basis", spectrum=self.spectrum(index))
 
     def allocation(self, budget: Budget) -> str:
         plan = self._plan

@@ -35,19 +35,19 @@ def _prepare(plan: Plan, store: Store, engine: Engine) -> Context:
             return model_key(store, plan.checkpoint)
 
         windows = job_windows(plan, engine, store, model)
-        keys = Keys(plan, model(), sequences_digest(windows.calibration), sequences_digest(windows.guard))
+        keys = Keys(plan, model, sequences_digest(windows.calibration), sequences_digest(windows.guard))
     return Context(plan, store, engine, windows, keys)
 
 
 def _compress(context: Context, budget: Budget, finished: list[Report]) -> None:
-    if is_exported(context, finished_budget(context, budget)):
+    if Output(budget.output).is_finished() and is_exported(context, finished_budget(context, budget)):
         refresh_runtime(budget)
         return
     write_documents(finished, context.plan.checkpoint)  # this budget may take hours
     sequences = context.plan.job.calibration.samples + context.plan.guard_windows
     checks.check_again(context.plan, context.engine.resources(sequences), budget)
     calibrate(context)
-    decompose(context)
+    decompose(context, budget)
     allocation = allocate(context, budget)
     remapping = context.plan.job.precision == "remap"
     with staged(context, budget) as staging:
@@ -82,7 +82,7 @@ def run(job: JobLike) -> list[Report]:
             for location in job.output_folders:
                 held.enter_context(Output(location).exclusive(holder))
             if not plan.checkpoint.files:
-                plan = Plan(job)  # fetches the weights
+                plan = Plan(job, commit=plan.checkpoint.source.commit)  # fetches the weights
         store.create()
         held.enter_context(store.exclusive(holder))
         held.enter_context(status_writer(store, progress))

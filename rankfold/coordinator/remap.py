@@ -30,11 +30,13 @@ def remap(context: Context, budget: Budget, choices: dict[str, Choice], staging:
     tasks = {index: context.task(index, choices, staging) for index in final}
     loss_aware, value_bytes = plan.recipe.remap_rows == "loss-aware", plan.dtype.itemsize
     if loss_aware and (unscored := context.missing(score_keys)):
-        steps: dict[int, Step] = {
-            i: partial(score_rows, task=tasks[i], truncated_key=truncated[i], key=score_keys[i])
-            for i in unscored
-        }
-        run_sweep(context, "remap", ["label"], steps, truncated)
+
+        def step(index: int) -> Step:
+            return partial(
+                score_rows, task=tasks[index], truncated_key=truncated[index], key=score_keys[index]
+            )
+
+        run_sweep(context, "remap", ["label"], unscored, step, truncated)
 
     pool = {}
     for index, task in tasks.items():

@@ -1,6 +1,6 @@
 """A forward sweep and then a backward sweep, as calibration and remapping both need."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 
 from rankfold.cluster.pool import Step
 from rankfold.coordinator.context import Context
@@ -11,11 +11,12 @@ def run_sweep(
     context: Context,
     stage: str,
     kinds: list[GradientKind],
-    measuring: Mapping[int, Step],
+    measuring: Collection[int],
+    step: Callable[[int], Step],
     fitted: Mapping[int, str] = {},
 ) -> None:
-    """`measuring` has the step for each layer whose sums are wanted. It replaces that layer's backward step,
-    or its forward step if no `kinds` of gradient are wanted. `fitted` has keys of layers to use in place of
+    """`measuring` has the layers whose sums are wanted. Their `step` replaces the backward step,
+    or the forward step if no `kinds` of gradient are wanted. `fitted` has keys of layers to use in place of
     the source's."""
     plan, engine, pool = context.plan, context.engine, context.engine.pool
     depth, lowest = plan.checkpoint.depth, min(measuring)
@@ -23,7 +24,7 @@ def run_sweep(
         with engine.stage(stage, max(measuring) + 1) as advance:
             context.begin()
             for index in context.walk(range(max(measuring) + 1)):
-                pool.run(measuring[index]) if index in measuring else pool.run(forward_layer, index, False)
+                pool.run(step(index)) if index in measuring else pool.run(forward_layer, index, False)
                 advance(f"layer {index}")
         return
 
@@ -49,7 +50,7 @@ def run_sweep(
                 pool.run(forward_layer, index, True, fitted.get(index))
                 continue
             if index in measuring:
-                pool.run(measuring[index])
+                pool.run(step(index))
             else:
                 pool.run(backward_layer, index, kinds, fitted.get(index))
             advance(f"layer {index}, backward")

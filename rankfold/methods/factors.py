@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from rankfold.methods.products import symmetric_product
+from rankfold.methods.products import linear, symmetric_product
 
 
 def balance(left: Tensor, right: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -27,14 +27,14 @@ def product_norm(left: Tensor, right: Tensor) -> Tensor:
 def pivot(left: Tensor, right: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The product as r of its own rows, and the mix of them that gives the other m − r.
 
-    Returns rows [r, n], mix [m − r, r], and `order`, with Ŵ = cat(rows, mix · rows)[order]. Pivoted LU on an
-    orthonormal basis of the row-normalised left factor picks rows that keep the mix well conditioned.
+    Returns rows [r, n], mix [m − r, r], and `order`, with Ŵ = cat(rows, mix · rows)[order]. Pivoted LU of the
+    row-normalised left factor picks rows that keep the mix well conditioned. They are the rows that it would
+    pick from an orthonormal basis, as multiplying by a triangular matrix changes only U.
     """
     m, rank = left.shape
     norms = left.norm(dim=1, keepdim=True)
     norms = norms.clamp_min(1e-3 * norms.median() + 1e-30)
-    basis = torch.linalg.qr(left / norms).Q
-    lower_upper, swaps = torch.linalg.lu_factor(basis)
+    lower_upper, swaps, _ = torch.linalg.lu_factor_ex(left / norms)  # a dead component is no failure
     rows = list(range(m))
     for position, swap in enumerate(swaps.tolist()):
         rows[position], rows[swap - 1] = rows[swap - 1], rows[position]
@@ -43,4 +43,4 @@ def pivot(left: Tensor, right: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     mix = torch.linalg.solve_triangular(
         lower_upper[:rank], lower_upper[rank:], upper=False, left=False, unitriangular=True
     )
-    return left[chosen] @ right, mix * norms[others] / norms[chosen].T, permutation.argsort()
+    return linear(left[chosen], right.T), mix * norms[others] / norms[chosen].T, permutation.argsort()

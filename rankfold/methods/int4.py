@@ -5,14 +5,18 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from rankfold.methods.metric import Metric
 from rankfold.methods.products import linear
+from rankfold.methods.round_block import round_block
 from rankfold.methods.sizes import INT4_GROUP
-from rankfold.methods.whitening import Damping, Metric
+from rankfold.methods.team import ALONE, Team, gather_rows, rows_of
 
 _TOP = 15
 _CLIPS = (1.0, 0.95, 0.9, 0.85, 0.8, 0.75)
-# Errors reach the rest of a block at once, and the columns beyond it in one product.
-_BLOCKS = (1024, 128, 16)
+# Columns whose errors reach each other one by one. The others' arrive in one product.
+_BLOCK = {"cpu": 32, "cuda": 128}
+# Values whose grids are chosen at once: within a CPU's cache, or a small part of a GPU's memory.
+_GRID_VALUES = {"cpu": 1 << 17, "cuda": 1 << 26}
 
 
 @dataclass(frozen=True)
@@ -22,8 +26,17 @@ class Int4:
     zeros: Tensor  # uint8 [m, groups]
 
     def dense(self) -> Tensor:
+        """In float32, which holds every value of a 16-bit scale's grid exactly."""
         group = torch.arange(self.codes.shape[1], device=self.codes.device) // INT4_GROUP
-        return (self.codes.double() - self.zeros[:, group]) * self.scales[:, group]
+        return (
+            self.codes.float()
+            .sub_(self.zeros.index_select(1, group))
+            .mul_(self.scales.index_select(1, group))
+        )
+
+    def split(self, heights: list[int]) -> list["Int4"]:
+        parts = (tensor.split(heights) for tensor in (self.codes, self.scales, self.zeros))
+        return [Int4(*own) for own in zip(*parts, strict=True)]
 
 
 def _grids(W: Tensor, importance: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -46,59 +59,45 @@ def _grids(W: Tensor, importance: Tensor, dtype: torch.dtype) -> tuple[Tensor, T
     return scales.gather(0, best)[0], zeros.gather(0, best)[0]
 
 
-def round_int4(W: Tensor, gram: Tensor, damping: Damping, dtype: torch.dtype) -> Int4:
+def _round_rows(W: Tensor, metric: Metric, dtype: torch.dtype) -> Int4:
+    assert metric.order is not None and metric.diagonal is not None
+    order, block, importance = metric.order, _BLOCK[W.device.type], metric.diagonal.float()
+    parts = W.split(max(1, _GRID_VALUES[W.device.type] // W.shape[1]))
+    scales, zeros = map(
+        torch.cat, zip(*(_grids(part.float(), importance, dtype) for part in parts), strict=True)
+    )
+    groups, steps, lowest = order // INT4_GROUP, scales.T.contiguous(), -zeros.T.contiguous()
+    errors = W.T.index_select(0, order).float()  # a column of W until it is rounded, then its error
+    codes = torch.empty_like(errors, dtype=torch.uint8)
+    for columns, top, below in reversed(list(metric.blocks())):
+        pivots, own = top.diagonal(), errors[columns]
+        feedback = (top / pivots).tril_(-1).float()
+        aims = linear((below / pivots).float().T, errors[columns.stop :].T).add_(own)
+        grids = steps[groups[columns]], lowest[groups[columns]]
+        for start in reversed(range(0, len(own), block)):
+            part = slice(start, start + block)
+            round_block(aims[part], own[part], grids[0][part], grids[1][part], feedback[part, part], _TOP)
+            aims[:start].addmm_(feedback[part, :start].T, own[part])
+        codes[order[columns]] = aims.sub_(grids[1]).to(torch.uint8)
+    return Int4(codes.T.contiguous(), scales.to(dtype), zeros.to(torch.uint8))
+
+
+def round_int4(W: Tensor, metric: Metric, dtype: torch.dtype, team: Team = ALONE) -> Int4:
     """Rounds W's columns one by one, strongest input first, each toward what offsets the errors so far.
 
-    Under R = LLᵀ the loss is ‖(W − Q)L‖². Column j of (W − Q)L involves only the columns from j on, so going
-    from the last to the first, column j aims at w_j + Σ_{k>j} (w_k − q_k) L_kj / L_jj. No inverse is needed.
+    `metric` is factorised with its weakest channel first. Under R = LLᵀ the loss is ‖(W − Q)L‖². Column j of
+    (W − Q)L involves only the columns from j on, so going from the last to the first, column j aims at
+    w_j + Σ_{k>j} (w_k − q_k) L_kj / L_jj. No inverse is needed, and no row needs another.
     """
-    W = W.float()
-    scales, zeros = _grids(W, (gram.diagonal() + damping.ridge(gram.diagonal())).float(), dtype)
-    order = gram.diagonal().argsort(stable=True)
-    L = Metric.of(lambda: gram[order[:, None], order], damping).L
-    assert L is not None
-    feedback = L.div_(L.diagonal().clone()).float()
-    del L
-    groups = (order // INT4_GROUP).tolist()
-    steps, lowest, highest = scales.T.contiguous(), -zeros.T.contiguous(), _TOP - zeros.T.contiguous()
-    errors = W.T[order]  # a column of W until it is rounded, then its error
-    aims = errors.clone()  # and here, then, its code less the zero point
-
-    def sweep(start: int, stop: int, blocks: tuple[int, ...]) -> None:
-        size = blocks[0] if blocks else 1
-        for first in reversed(range(start, stop, size)):
-            last = min(first + size, stop)
-            if blocks:
-                sweep(first, last, blocks[1:])
-                if first > start:
-                    aims[start:first] += linear(feedback[first:last, start:first].T, errors[first:last].T)
-                continue
-            group = groups[first]
-            code = aims[first].div_(steps[group]).round_().clamp_(lowest[group], highest[group])
-            aims[start:first].addr_(
-                feedback[first, start:first], errors[first].addcmul_(code, steps[group], value=-1)
-            )
-
-    sweep(0, len(order), _BLOCKS)
-    codes = (aims - lowest[order // INT4_GROUP])[order.argsort()].T
-    return Int4(codes.to(torch.uint8).contiguous(), scales.to(dtype), zeros.to(torch.uint8))
+    own = _round_rows(W[rows_of(team, len(W))], metric, dtype)
+    return Int4(*(gather_rows(team, part, len(W)) for part in (own.codes, own.scales, own.zeros)))
 
 
-def round_factors(
-    target: Tensor, right: Tensor, gram: Tensor, damping: Damping, dtype: torch.dtype, seed: int
-) -> tuple[Int4, Int4]:
-    """The left and right factors of a truncated `target` in int4, given its right factor with Σ^½.
+def even_out(right: Tensor, seed: int) -> Tensor:
+    """A right factor [r, n] with its latent space turned, so that all channels are about equally strong.
 
-    A random rotation evens out the latent channels. The left factor is refitted to the rounded right one.
+    The rotation is random signs and then the Hartley transform, which is orthogonal and needs no matrix.
     """
-    rank = len(right)
-    noise = torch.randn(rank, rank, dtype=right.dtype, generator=torch.Generator().manual_seed(seed))
-    right = torch.linalg.qr(noise.to(right.device)).Q @ right
-    right = right * (0.5 / right.norm(dim=1).max().clamp_min(1e-30))  # keeps a float16 latent in range
-    rounded_right = round_int4(right, gram, damping, dtype)
-    rounded = rounded_right.dense()
-    moment = rounded @ gram + rounded * damping.ridge(gram.diagonal())  # E[z xᵀ] for the latent z
-    latent_gram = moment @ rounded.T
-    latent = Metric.of(latent_gram.clone, Damping(1e-8))
-    left = latent.unwhiten(latent.whiten_gradient(target @ moment.T))
-    return round_int4(left, latent_gram, damping, dtype), rounded_right
+    signs = 1 - 2 * torch.randint(2, (len(right), 1), generator=torch.Generator().manual_seed(seed))
+    waves = torch.fft.fft(right * signs.to(right.device), dim=0, norm="ortho")
+    return waves.real - waves.imag

@@ -37,6 +37,14 @@ def outer_sum(a: Tensor, b: Tensor) -> Tensor:
     return linear(a.float().T, b.float().T)
 
 
+def sums_of_squares(x: Tensor, *dims: int) -> list[Tensor]:
+    """Along each of `dims`, in float32. A GPU reads x once for each, and makes no float32 copy."""
+    if x.is_cuda:
+        return [torch.linalg.vector_norm(x, dim=dim, dtype=torch.float32).square_() for dim in dims]
+    squares = x.float().square()
+    return [squares.sum(dim) for dim in dims]
+
+
 def _panels(width: int) -> list[tuple[int, int]]:
     height = 512 if width > 2048 else 256
     return list(pairwise([*range(0, width, height), width]))
@@ -44,6 +52,13 @@ def _panels(width: int) -> list[tuple[int, int]]:
 
 def packed_size(width: int) -> int:
     return sum((stop - start) * stop for start, stop in _panels(width))
+
+
+def packed_row_starts(width: int, device: torch.device) -> Tensor:
+    """Where each row begins in a packed triangle."""
+    height = _panels(width)[0][1]
+    lengths = ((torch.arange(width, device=device) // height + 1) * height).clamp_max(width)
+    return lengths.cumsum(0) - lengths
 
 
 def _panel_views(packed: Tensor, width: int) -> list[tuple[int, int, Tensor]]:
@@ -61,16 +76,18 @@ def add_gram(packed: Tensor, x: Tensor) -> None:
 
 def symmetric_product(a: Tensor, b: Tensor) -> Tensor:
     """aᵀb where that is known to be symmetric, from its lower triangle, at the operands' own precision."""
+    if a.dtype == torch.float32:
+        a, b = a.T.contiguous().T, b.T.contiguous().T  # once, and not for every panel
     product = a.new_empty(a.shape[1], a.shape[1])
     for start, stop in _panels(len(product)):
-        product[start:stop, :stop] = a[:, start:stop].T @ b[:, :stop]
+        product[start:stop, :stop] = linear(a[:, start:stop].T, b[:, :stop].T)
         product[:start, start:stop] = product[start:stop, :start].T
     return product
 
 
-def unpack_gram(packed: Tensor, width: int) -> Tensor:
-    """The symmetric float64 matrix of a packed triangle."""
-    gram = packed.new_empty(width, width, dtype=torch.float64)
+def unpack_gram(packed: Tensor, width: int, dtype: torch.dtype = torch.float64) -> Tensor:
+    """The symmetric matrix of a packed triangle."""
+    gram = packed.new_empty(width, width, dtype=dtype)
     for start, stop, panel in _panel_views(packed, width):
         gram[start:stop, :stop] = panel
         gram[:start, start:stop] = panel[:, :start].T

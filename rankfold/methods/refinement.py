@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from rankfold.methods.whitening import Metric
+from rankfold.methods.metric import Metric
 
 _WARM_UP = 4
 
@@ -21,7 +21,7 @@ class WhitenedFactor:
     ) -> None:
         """`diagonal` stands in for a metric of which no more is known."""
         self.start = start.float()
-        self.metric = Metric(None if metric.L is None else metric.L.float())
+        self.metric = metric.in_float32()
         self.channels = 1.0 if diagonal is None else diagonal.rsqrt().float()
         self.scale = (last_sigma / start.shape[1]) ** 0.5
         self.increment = torch.zeros_like(self.start, memory_format=torch.contiguous_format)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import huggingface_hub
 
+from rankfold.config.job import checked_model_name
 from rankfold.errors import InputError
 from rankfold.models import hub
 from rankfold.models.runtime.rankfold_model import ENTRY
@@ -36,10 +37,7 @@ def _matches(name: str, patterns: tuple[str, ...]) -> bool:
 
 class ModelFiles:
     def __init__(self, name: str, revision: str | None = None) -> None:
-        if "://" in name or re.match(r"[^/]*:.*@", name):
-            # The value is not repeated, as it may hold a password.
-            raise InputError("model: give a folder or a hub id, and not a URL; a token goes in HF_TOKEN")
-        self.name = name
+        self.name = checked_model_name(name)
         self.on_hub = not Path(name).expanduser().is_dir()
         self.commit: str | None = None
         if self.on_hub:

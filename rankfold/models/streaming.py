@@ -51,14 +51,19 @@ def first_tensor(output: Any) -> Tensor:
     return output if isinstance(output, Tensor) else output[0]
 
 
-def zero_weights(layer: nn.Module) -> Weights:
+def zero_weights(layer: nn.Module, device: torch.device | None = None) -> Weights:
     """Zeros in a layer's shapes, for reading only.
 
-    Every matrix, and every expert of a bank, is a view of one buffer that the system never has to back.
+    Every matrix, and every expert of a bank, is a view of one buffer that a host never has to back.
     """
     shapes = layer.state_dict()
     sizes = {name: like.shape[-2:].numel() * like.itemsize for name, like in shapes.items()}
-    buffer = torch.from_numpy(np.zeros(max(sizes.values(), default=0), np.uint8))
+    size, on_gpu = max(sizes.values(), default=0), device is not None and device.type != "cpu"
+    buffer = (
+        torch.zeros(size, dtype=torch.uint8, device=device)
+        if on_gpu
+        else torch.from_numpy(np.zeros(size, np.uint8))
+    )
     zeros = {
         name: buffer[: sizes[name]].view(like.dtype).view(like.shape[-2:]).expand(like.shape)
         for name, like in shapes.items()
@@ -104,7 +109,7 @@ class StreamedModel:
     def _learn_return_type(self) -> None:
         """Recorders must return what layers do, a tensor or a sequence. Only running one tells which."""
         recorder = self.model.get_submodule(self._path)[0]
-        layer, record = self.layer(0, zero_weights(self.templates[0])), recorder.forward
+        layer, record = self.layer(0, zero_weights(self.templates[0], self.device)), recorder.forward
 
         def run_once(*args: Any, **kwargs: Any) -> None:
             self._returns = type(layer(*args, **kwargs))
@@ -146,6 +151,14 @@ class StreamedModel:
         layer.load_state_dict(tensors, assign=True)
         prepare_forms(layer)
         return layer
+
+    def update(self, layer: nn.Module, weights: Weights) -> None:
+        """Replaces some of a layer's tensors. The modules that `weights` has forms for must be stock ones."""
+        install_forms(layer, weights.forms)
+        current = layer.requires_grad_(False).state_dict()
+        tensors = {name: self._placed(tensor, current[name]) for name, tensor in weights.tensors.items()}
+        layer.load_state_dict(tensors, strict=False, assign=True)
+        prepare_forms(layer)
 
     def _record(self, index: int, *args: Any, **kwargs: Any) -> Any:
         hidden = args[0] if args else kwargs.pop("hidden_states")

@@ -18,7 +18,7 @@ from rankfold.reporting.documents import DOCUMENT_BYTES
 from rankfold.storage.locations import check_apart, is_remote, open_folder
 from rankfold.storage.output import Output
 from rankfold.storage.store_root import StoreRoot
-from rankfold.workers.host import Host, describe_host
+from rankfold.workers.host import CUDA_OWN_BYTES, Host, describe_host
 
 _ASSUMED_GPU = Host(memory=128 << 30, resident=int(LIBRARIES), scratch=1 << 40, device_memory=80 << 30)
 
@@ -82,7 +82,7 @@ def resource_problems(plan: Plan, resources: WorkerResources) -> list[str]:
             "device memory",
             needs.least_device,
             host.device_memory,
-            "use a larger GPU, or `cluster.device: cpu`",
+            "use a larger GPU or `cluster.device_memory`, or `cluster.device: cpu`",
         ),
         (
             "scratch disk",
@@ -134,22 +134,27 @@ def disk_problems(plan: Plan, budgets: list[Budget]) -> list[str]:
 def expected_resources(plan: Plan) -> tuple[WorkerResources, int, bool]:
     """The busiest worker's place, the number of workers, and whether that place is on this machine."""
     cluster, gpus = plan.job.cluster, torch.cuda.device_count()
-    cuda = cluster.device == "cuda" or (cluster.device == "auto" and bool(gpus or not cluster.is_here))
+    cuda = cluster.device == "cuda" or (
+        cluster.device == "auto" and bool(gpus or not cluster.is_here or cluster.device_memory)
+    )
     workers = cluster.workers or (max(gpus, 1) if cuda else 1)
     shard = range(-(-(plan.job.calibration.samples + plan.guard_windows) // workers))
-    if cluster.is_here and (not cuda or workers <= gpus):
+    if here := cluster.is_here and (not cuda or workers <= gpus):
         host = describe_host(torch.device("cuda" if cuda else "cpu"), cluster.scratch)
-        return (
-            WorkerResources(replace(host, resident=int(LIBRARIES)), workers, cluster.memory, shard),
-            workers,
-            True,
+    else:
+        host = replace(
+            _ASSUMED_GPU, device_memory=(cluster.device_memory or _ASSUMED_GPU.device_memory) * cuda
+        )
+    if cluster.device_memory and cuda:
+        host = replace(
+            host, device_memory=min(host.device_memory, max(1, cluster.device_memory - CUDA_OWN_BYTES))
         )
     return (
         WorkerResources(
-            _ASSUMED_GPU if cuda else replace(_ASSUMED_GPU, device_memory=0), 1, cluster.memory, shard
+            replace(host, resident=int(LIBRARIES)), workers if here else 1, cluster.memory, shard
         ),
         workers,
-        False,
+        here,
     )
 
 
@@ -165,7 +170,11 @@ def checked_plan(job: Job) -> Plan:
     local_files(job)
     if pending := [budget for budget in plan.budgets if not Output(budget.output).is_finished()]:
         if job.cluster.is_here:
-            choose_workers(job.cluster, torch.cuda.device_count())
+            device, _ = choose_workers(job.cluster, torch.cuda.device_count())
+            if job.cluster.device_memory and device == "cpu" and job.cluster.device == "auto":
+                raise InputError(
+                    "cluster.device_memory: this machine has no GPU; remove it, or set `cluster.device: cpu`"
+                )
             _refuse(resource_problems(plan, expected_resources(plan)[0]))
         _refuse(disk_problems(plan, pending))
     return plan

@@ -7,12 +7,15 @@ import torch
 
 from rankfold.config.job_file import JobLike, load_job
 from rankfold.config.paths import local_files
+from rankfold.config.units import show_bytes
 from rankfold.errors import InputError
 from rankfold.methods.sizes import Encoding
 from rankfold.planning import cost
 from rankfold.planning.checks import check_places, disk_problems, expected_resources, resource_problems
 from rankfold.planning.memory import compute_dtype, footprint
 from rankfold.planning.plan import Budget, Plan
+from rankfold.planning.timing import rates_for, seconds_by_cause
+from rankfold.planning.work import Work
 from rankfold.reporting.forecast import Forecast, PlannedOutput
 
 
@@ -38,7 +41,7 @@ def _planned(plan: Plan, budget: Budget) -> PlannedOutput:
         keep=budget.keep,
         targets=targets,
         tensors=tensors,
-        resident=None if sparse else tensors,
+        resident=None if sparse else tensors - plan.carried_bytes,
         folder=plan.other_bytes + targets,
         rank_by_precision={
             "source": _rank_share(plan, replace(plain, pivot=pivot), budget.keep),
@@ -54,10 +57,8 @@ def forecast(job: JobLike) -> Forecast:
     plan = Plan(load_job(job), fetch=False)
     resources, workers, here = expected_resources(plan)
     device = "cuda" if resources.host.device_memory else "cpu"
-    needs, problems = (
-        footprint(plan.workload(compute_dtype(device, plan.dtype, True)), resources),
-        resource_problems(plan, resources),
-    )
+    workload = plan.workload(compute_dtype(device, plan.dtype, True))
+    needs, problems = footprint(workload, resources), resource_problems(plan, resources)
     if here:
         check_places(plan)
         try:
@@ -65,9 +66,14 @@ def forecast(job: JobLike) -> Forecast:
         except InputError as error:  # the job may be meant for another machine
             problems.append(str(error))
         problems += disk_problems(plan, plan.budgets)
-    speed = cost.H100 if device == "cuda" else cost.cpu_speed()
-    if device == "cpu" and here:  # the workers share this machine's cores
-        speed = speed.shared_by(workers)
+    terms = list(Work(plan, workload, resources, workers).terms())
+    rates = rates_for(device, workers, here)
+    stages = {
+        stage: round(sum(causes.values()), 1)
+        for stage, causes in seconds_by_cause(terms, rates, workers).items()
+    }
+    card = plan.job.cluster.device_memory
+    gpu = f" and a GPU of {show_bytes(card)} as fast as an H100" if card else " and an 80 GiB H100"
     return Forecast(
         model=plan.job.model,
         layers=plan.checkpoint.depth,
@@ -78,16 +84,14 @@ def forecast(job: JobLike) -> Forecast:
         outputs=[_planned(plan, budget) for budget in plan.budgets],
         device=device,
         workers=workers,
-        assumed=None
-        if here
-        else f"128 GiB of host memory{' and an 80 GiB H100' * (device == 'cuda')} for each worker",
+        assumed=None if here else f"128 GiB of host memory{gpu * (device == 'cuda')} for each worker",
         device_memory=needs.device,
         least_device_memory=needs.least_device,
         host_memory=needs.host,
         least_host_memory=needs.least_host,
         scratch=needs.scratch,
         store=cost.store_bytes(plan),
-        network=cost.network_bytes(plan, workers),
-        seconds=cost.stage_seconds(plan, workers, speed),
+        network=int((workers - 1) * sum(term.amount for term in terms if term.kind == "collective bytes")),
+        seconds={stage: seconds for stage, seconds in stages.items() if seconds},
         problems=problems,
     )

@@ -9,12 +9,13 @@ from dataclasses import dataclass
 import torch
 
 from rankfold.config.recipe import Precision, Recipe
+from rankfold.methods.metric import factor_size
 from rankfold.models.checkpoint import Checkpoint
 from rankfold.models.structure import Group, Structure
 from rankfold.workers.host import Host
 from rankfold.workers.sequential.moments import is_anchored, is_corrected, moment_shapes
 from rankfold.workers.stages.sweep import gradient_kinds
-from rankfold.workers.statistics import is_wide, statistics_shapes
+from rankfold.workers.statistics import is_wide, solve_dtype, statistics_shapes
 from rankfold.workers.sums import sums_bytes
 from rankfold.workers.worker import Limits
 
@@ -127,8 +128,8 @@ class Workload:
 
     def sweeping(self, tokens: int) -> int:
         weights = self._layer() * (1 + 2 * self.extra_backward + bool(self.moments()))
-        # A product is formed before it is added, and one group's sums wait to be written.
-        return weights + int(1.5 * max(self.sums(), self.moments())) + tokens * self.per_token()
+        # A product is formed before it is added, and the last layer's statistics may wait to be written.
+        return weights + int(max(2.3 * self.sums(), 1.5 * self.moments())) + tokens * self.per_token()
 
     def at_the_head(self, rows: int) -> int:
         vocabulary = self.structure.vocabulary
@@ -136,20 +137,34 @@ class Workload:
             4 if self.backward else 3
         )
 
+    def _solving(self, group: Group, recipe: Recipe) -> int:
+        value_bytes, peak = solve_dtype(recipe).itemsize, 0
+        for member in group.members:
+            narrow = member.m if is_wide(member, recipe) else member.n
+            # `eigh` and its workspace are in float64; the rest is copies of the matrix and of the narrow
+            # side.
+            peak = max(peak, 8 * 4 * narrow**2 + value_bytes * (4 * narrow**2 + 3 * member.m * member.n))
+        if not recipe.sequential:
+            return peak
+        # A group's solutions wait for each other, and rounding takes them all at once, with their errors.
+        values = sum(member.m for member in group.members) * group.n * (3 if self.precision == "int4" else 1)
+        # FTC's attention output has a second metric for its correction, and a mix of two moments.
+        metrics = (
+            1
+            + is_anchored(group, recipe)
+            + (recipe.correction_ridge is not None and is_corrected(group, recipe))
+        )
+        return (
+            peak
+            + value_bytes * (values + metrics * factor_size(group.n, "cuda"))
+            + sums_bytes(moment_shapes(group, recipe))
+        )
+
     def solving(self) -> int:
-        """Float64 copies of the largest matrix and of its metrics."""
-        recipe, peak = self.recipe, 0
-        if recipe is None:
+        if (recipe := self.recipe) is None:
             return 0
-        for group in {group for groups in self.targets for group in groups}:
-            for member in group.members:
-                narrow = member.m if is_wide(member, recipe) else member.n
-                values = 8 * narrow**2 + 3 * member.m * member.n
-                # Rounding factorises a reordered copy, and FTC's attention output has three metrics.
-                grams = 4 if self.precision == "int4" else 1 + 2 * is_anchored(group, recipe)
-                grams += recipe.correction_ridge is not None and is_corrected(group, recipe)
-                peak = max(peak, values + grams * member.n**2 * recipe.sequential)
-        return 8 * peak + (2 * self._layer() + self.moments()) * recipe.sequential
+        peak = max(self._solving(group, recipe) for groups in set(self.targets) for group in groups)
+        return peak + (2 * self._layer() if recipe.sequential else self.sums())
 
     def working(self, tokens: int, rows: int) -> int:
         """The most that any step needs where it computes."""
@@ -186,13 +201,27 @@ def choose_limits(
     return Limits(tokens, rows, max(0, int(device_cache)), max(0, int(0.8 * host_cache)), cap is not None)
 
 
+def sequential_states(workload: Workload) -> int:
+    """The teacher's and the student's hidden states, and the outputs of their blocks."""
+    branches = max(len(layout.branches) for layout in workload.structure.layouts)
+    return 1 + 2 * branches if workload.recipe and workload.recipe.sequential else 1
+
+
+def spare_states(workload: Workload) -> float:
+    """The input of a block's last projection, which the sequential pass keeps where there is room."""
+    widths = [group.n for groups in workload.targets for group in groups if group.members[0].residual]
+    return (
+        max(widths, default=0)
+        / workload.structure.width
+        * bool(workload.recipe and workload.recipe.sequential)
+    )
+
+
 def held_states(workload: Workload, stride: int) -> int:
     """The most hidden states that a pass holds, if every `stride`-th layer's input is kept."""
-    depth, recipe = len(workload.structure.layouts), workload.recipe
+    depth = len(workload.structure.layouts)
     sweep = math.ceil(depth / stride) + stride - 1 + workload.streams if workload.sweeps_back else 1
-    # Teacher and student, and the outputs of their blocks.
-    branches = max(len(layout.branches) for layout in workload.structure.layouts)
-    return max(sweep, 1 + 2 * branches if recipe and recipe.sequential else 1)
+    return max(sweep, sequential_states(workload))
 
 
 def choose_stride(workload: Workload, resources: WorkerResources, limits: Limits) -> int:
@@ -219,14 +248,13 @@ class Footprint:
 
 def footprint(workload: Workload, resources: WorkerResources) -> Footprint:
     limits = choose_limits(workload, resources.host, resources.cap, resources.neighbours)
-    activations = held_states(workload, choose_stride(workload, resources, limits)) * workload.boundary(
-        len(resources.shard)
-    )
-    on_device = min(activations, limits.device_cache)
-    on_host = min(activations - on_device, limits.host_cache)
+    state, gpu = workload.boundary(len(resources.shard)), bool(resources.host.device_memory)
+    activations = held_states(workload, choose_stride(workload, resources, limits)) * state
+    welcome = max(activations, int((sequential_states(workload) + spare_states(workload)) * state))
+    on_device = min(welcome, limits.device_cache)
+    on_host = min(max(0, activations - on_device) if gpu else welcome, limits.host_cache)
     tokens = min(limits.micro_batch_tokens, len(resources.shard) * workload.length)
     working = workload.working(tokens, min(limits.logit_rows, workload.length))
-    gpu = bool(resources.host.device_memory)
     least_host = int(
         max(LIBRARIES, resources.host.resident) + SLACK + workload.reading() + (0 if gpu else working)
     )

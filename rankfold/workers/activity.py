@@ -1,17 +1,19 @@
 """Signs that a worker is making progress, for another thread to read."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import psutil
 
+from rankfold.workers.collectives import Collectives
 from rankfold.workers.fast_linear import FastLinear
 
 
 @dataclass(frozen=True)
 class Pulse:
-    operations: int  # of torch, begun so far
+    operations: int  # of torch and of the group, begun so far
     megabytes: int  # read from files and written to them
     computing: bool  # inside an operation on a CPU, which may take many minutes but does end
 
@@ -19,23 +21,32 @@ class Pulse:
 class Activity(FastLinear):
     """Extends the mode that every step runs under, as a second mode would slow each operation again."""
 
-    def __init__(self, on_cpu: bool) -> None:
+    def __init__(self, group: Collectives) -> None:
         super().__init__()
-        self._on_cpu, self._operations = on_cpu, 0
-        self._current: Callable[..., Any] | None = None
+        self._group, self._operations, self._inside = group, 0, False
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        self._operations, self._current = self._operations + 1, func
+        self._operations, self._inside = self._operations + 1, True
         try:
             return super().__torch_function__(func, types, args, kwargs)
         finally:
-            self._current = None
+            self._inside = False
+
+    @contextmanager
+    def as_one_operation(self) -> Iterator[None]:
+        """Leaves the mode, for code that runs no model and whose many small operations it would slow."""
+        self._operations, self._inside = self._operations + 1, True
+        self.__exit__(None, None, None)
+        try:
+            yield
+        finally:
+            self.__enter__()
+            self._inside = False
 
     def pulse(self) -> Pulse:
-        current = self._current
-        waiting = current is None or str(getattr(current, "__module__", "")).startswith("torch.distributed")
-        files = psutil.Process().io_counters() if psutil.LINUX else None
+        files, group = psutil.Process().io_counters() if psutil.LINUX else None, self._group
         megabytes = (files.read_chars + files.write_chars) >> 20 if files else 0
-        return Pulse(self._operations, megabytes, self._on_cpu and not waiting)
+        computing = self._inside and group.device.type == "cpu" and not group.waiting
+        return Pulse(self._operations + group.meetings, megabytes, computing)

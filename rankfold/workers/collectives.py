@@ -16,16 +16,7 @@ from torch import Tensor
 from rankfold.errors import WorkerLostError
 from rankfold.storage.store import Artifact
 from rankfold.workers.rendezvous import PATIENCE
-
-
-@contextmanager
-def _peers() -> Iterator[None]:
-    try:
-        yield
-    except torch.OutOfMemoryError:
-        raise
-    except RuntimeError as error:
-        raise WorkerLostError(f"a worker lost its peers: {str(error).splitlines()[0]}") from None
+from rankfold.workers.transfers import as_bytes
 
 
 def node_peers(nodes: Sequence[str], worker_id: int) -> list[int]:
@@ -37,13 +28,26 @@ class Collectives:
     def __init__(self, device: torch.device) -> None:
         """A group of one, until `join`."""
         self.device, self.id, self.size = device, 0, 1
+        self.meetings, self.waiting = 0, False
         self._peers_on_node = [0]
         self._node_group: dist.ProcessGroup | None = None
+
+    @contextmanager
+    def _meeting(self) -> Iterator[None]:
+        self.meetings, self.waiting = self.meetings + 1, True
+        try:
+            yield
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            raise WorkerLostError(f"a worker lost its peers: {str(error).splitlines()[0]}") from None
+        finally:
+            self.waiting = False
 
     def join(self, open_store: Callable[[], dist.Store], worker_id: int, nodes: Sequence[str]) -> None:
         """`nodes` names each worker's node."""
         cuda = self.device.type == "cuda"
-        with _peers():
+        with self._meeting():
             dist.init_process_group(
                 "nccl" if cuda else "gloo",
                 store=open_store(),
@@ -67,28 +71,35 @@ class Collectives:
     def all_reduce(self, tensor: Tensor) -> Tensor:
         """Leaves the sum in every worker's `tensor`."""
         if self.size > 1:
-            with _peers():
+            with self._meeting():
                 dist.all_reduce(tensor)
         return tensor
 
     def reduce(self, tensor: Tensor, owner: int) -> None:
         """Leaves the sum in the owner's `tensor`, and spoils the others'."""
         if self.size > 1:
-            with _peers():
+            with self._meeting():
                 dist.reduce(tensor, owner)
 
     def _broadcast(self, tensor: Tensor, owner: int, group: dist.ProcessGroup | None) -> None:
         if tensor.numel():
-            with _peers():
-                dist.broadcast(tensor.view(-1).view(torch.uint8), owner, group)  # NCCL lacks some dtypes
+            with self._meeting():
+                dist.broadcast(as_bytes(tensor), owner, group)  # NCCL lacks some dtypes
 
     def broadcast(self, tensor: Tensor, owner: int) -> None:
         """Fills every worker's `tensor`, which must be contiguous, with the owner's."""
         if self.size > 1:
             self._broadcast(tensor, owner, None)
 
+    def gather(self, parts: Tensor) -> None:
+        """Each worker has filled its own one of `parts`, [size, ...]. Afterwards it has them all."""
+        if self.size > 1 and parts.numel():
+            rows = as_bytes(parts).view(self.size, -1)
+            with self._meeting():
+                dist.all_gather(list(rows), rows[self.id])
+
     def gather_on_node(self, slices: Sequence[Tensor]) -> None:
-        """Each worker of this node has filled one of `slices`. Afterwards it has them all."""
+        """Likewise among the workers of this node. Broadcasts need no second copy of a whole layer."""
         for peer, piece in zip(self._peers_on_node, slices, strict=True):
             self._broadcast(piece, peer, self._node_group)
 
@@ -99,7 +110,7 @@ class Collectives:
         joined = self.all_reduce(torch.frombuffer(padded, dtype=torch.uint8).to(self.device)).cpu().numpy()
         return [joined[start:stop].tobytes() for start, stop in pairwise(bounds)]
 
-    def all_gather(self, own: Artifact) -> list[Artifact]:
+    def exchange(self, own: Artifact) -> list[Artifact]:
         """Every worker's artifact, with its tensors on the device. They may differ in names and shapes."""
         if self.size == 1:
             return [own]

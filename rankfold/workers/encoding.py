@@ -106,7 +106,6 @@ class Encoder:
         return self.form(member, {"form": "low-rank", "rank": rank}, {"left": left, "right": right})
 
     def factored(self, member: Projection, left: Tensor, right: Tensor) -> Fitted:
-        left, right = left.double(), right.double()
         if self.encoding.pivot:
             rows, mix, order = factors.pivot(left, right)
             parts = {"right": self.float_part(rows), "left": self.float_part(mix)}

@@ -4,7 +4,9 @@ import ctypes
 import platform
 import shutil
 import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -14,6 +16,8 @@ from rankfold.errors import InputError
 
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+# An allowance for the context and the kernels of CUDA, cuBLAS and NCCL, which torch does not count.
+CUDA_OWN_BYTES = 10**9
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -42,7 +46,20 @@ def describe_host(device: torch.device, scratch: str | None) -> Host:
     if device.type == "cuda":
         share = torch.cuda.get_per_process_memory_fraction(torch.cuda.current_device())
         device_memory = int(share * torch.cuda.get_device_properties(device).total_memory)
+    release_memory()  # such as what tokenising left
     return Host(memory, psutil.Process().memory_info().rss, free_disk, device_memory)
+
+
+def cap_device_memory(cap: int) -> Callable[[], None]:
+    """Torch's allocator then runs out at `cap`, less what CUDA holds itself. Returns what undoes that."""
+    device = torch.cuda.current_device()
+    before, total = (
+        torch.cuda.get_per_process_memory_fraction(device),
+        torch.cuda.get_device_properties(device).total_memory,
+    )
+    share = min(before, max(cap - CUDA_OWN_BYTES, 1) / total) if cap < total else before
+    torch.cuda.set_per_process_memory_fraction(share, device)
+    return partial(torch.cuda.set_per_process_memory_fraction, before, device)
 
 
 def tune_allocator(scarce: bool) -> None:

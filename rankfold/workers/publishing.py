@@ -19,7 +19,7 @@ def _moved(artifact: Artifact, device: torch.device | str) -> Fitted:
 
 def share(worker: Worker, own: Fitted) -> Fitted:
     """What all workers have fitted, joined."""
-    return reduce(or_, map(Fitted.of, worker.group.all_gather(own.artifact())))
+    return reduce(or_, map(Fitted.of, worker.group.exchange(own.artifact())))
 
 
 def load_fitted(worker: Worker, key: str) -> Fitted:

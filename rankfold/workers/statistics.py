@@ -11,13 +11,16 @@
 """
 
 from collections.abc import Sequence
-from functools import cached_property, partial
+from functools import cached_property
 
+import torch
 from torch import Tensor
 
 from rankfold.config.recipe import Recipe
+from rankfold.methods.metric import Damping, Gram, Metric
 from rankfold.methods.products import packed_size, symmetric_product, unpack_gram
-from rankfold.methods.whitening import Damping, Metric, far_moment
+from rankfold.methods.whitening import far_moment
+from rankfold.models.checkpoint import Tensors
 from rankfold.models.structure import Group, Projection
 from rankfold.workers.sums import Shapes
 from rankfold.workers.worker import Worker
@@ -38,6 +41,13 @@ def input_damping(recipe: Recipe) -> Damping:
 
 def output_damping(recipe: Recipe) -> Damping:
     return Damping(recipe.output_damping, recipe.damping == "channel")
+
+
+def solve_dtype(recipe: Recipe) -> torch.dtype:
+    """Most 24 GB cards are 64 times slower in float64. A ridge as strong as `auto`'s, on each channel's own
+    entry, makes float32 enough; the papers' ridges do not."""
+    strong = recipe.damping == "channel" and min(recipe.input_damping, recipe.output_damping) >= 1e-3
+    return torch.float32 if recipe.keeps_basis and strong else torch.float64
 
 
 def statistics_shapes(group: Group, recipe: Recipe, tokens: Sequence[int]) -> Shapes:
@@ -63,14 +73,16 @@ def statistics_shapes(group: Group, recipe: Recipe, tokens: Sequence[int]) -> Sh
 
 
 class Statistics:
-    """A group's stored sums as damped float64 metrics. Each is read only when it is asked for."""
+    """A group's stored sums as damped metrics. Unless they are `loaded`, each is read when asked for."""
 
-    def __init__(self, worker: Worker, key: str, recipe: Recipe) -> None:
+    def __init__(self, worker: Worker, key: str, recipe: Recipe, loaded: Tensors | None = None) -> None:
         self.worker, self.key, self.recipe = worker, key, recipe
+        self._dtype, self._loaded = solve_dtype(recipe), loaded
         self._shared: Metric | None = None  # R's, which serves every tall matrix of the group
 
     def read(self, name: str) -> Tensor:
-        return self.worker.store.read(self.key, name.__eq__).tensors[name].to(self.worker.device)
+        tensors = self._loaded or self.worker.store.read(self.key, name.__eq__).tensors
+        return tensors[name].to(self.worker.device)
 
     @cached_property
     def _tokens(self) -> float:
@@ -87,10 +99,10 @@ class Statistics:
         return self._tokens * (int(self.recipe.probes) if random else 1)
 
     def output_gram(self, member: Projection) -> Tensor:
-        return unpack_gram(self.read(f"{member.name}.C"), member.m).div_(self._output_count)
+        return unpack_gram(self.read(f"{member.name}.C"), member.m, self._dtype).div_(self._output_count)
 
     def output_diagonal(self, member: Projection) -> Tensor:
-        return self.read(f"{member.name}.C_diagonal").double() / self._output_count
+        return self.read(f"{member.name}.C_diagonal").to(self._dtype) / self._output_count
 
     def damped_output_diagonal(self, member: Projection) -> Tensor:
         diagonal = self.output_diagonal(member)
@@ -102,17 +114,14 @@ class Statistics:
             return self._input_metric(member.n)
         if self.recipe.output_metric == "none":
             return Metric()
-        return Metric.of(partial(self.output_gram, member), output_damping(self.recipe))
+        C = Gram.packed(self.read(f"{member.name}.C"), member.m, self._output_count, self._dtype)
+        return Metric.of(C, output_damping(self.recipe))
 
     def _input_metric(self, width: int) -> Metric:
-        def gram() -> Tensor:
-            return unpack_gram(self.read("R"), width).div_(self._input_count)
-
-        if self._shared is None:
-            self._shared = (
-                Metric.of(gram, input_damping(self.recipe)) if self.recipe.input_metric else Metric()
-            )
-        return self._shared
+        if self._shared is None and self.recipe.input_metric:
+            R = Gram.packed(self.read("R"), width, self._input_count, self._dtype)
+            self._shared = Metric.of(R, input_damping(self.recipe))
+        return self._shared or Metric()
 
     def far(self, member: Projection, W: Tensor) -> Tensor:
         """The other side's metric, seen through W: W R Wᵀ for a wide matrix, WᵀCW for a tall one."""
@@ -122,10 +131,12 @@ class Statistics:
             return symmetric_product(A, A)
         if wide:
             count = self._input_count
-            ridge = input_damping(self.recipe).ridge(self.read("R_diagonal").double() / count)
+            ridge = input_damping(self.recipe).ridge(self.read("R_diagonal").to(self._dtype) / count)
         else:
             count, ridge = self._output_count, output_damping(self.recipe).ridge(self.output_diagonal(member))
-        return far_moment(A, unpack_gram(self.read(f"{member.name}.M"), A.shape[1]).div_(count), ridge)
+        return far_moment(
+            A, unpack_gram(self.read(f"{member.name}.M"), A.shape[1], self._dtype).div_(count), ridge
+        )
 
     def cross(self, member: Projection) -> Tensor:
-        return self.read(f"{member.name}.G").double() / self._tokens
+        return self.read(f"{member.name}.G").to(self._dtype) / self._tokens

@@ -12,7 +12,7 @@ from rankfold.models.checkpoint import Weights
 from rankfold.models.structure import Group, Layout, Projection
 from rankfold.workers.encoding import Encoder
 from rankfold.workers.finite import require_finite_weights
-from rankfold.workers.statistics import Statistics
+from rankfold.workers.statistics import Statistics, solve_dtype
 from rankfold.workers.worker import Worker
 
 
@@ -37,6 +37,7 @@ class LayerTask:
     samples: int  # the sequences beyond these only judge refinement
     statistics_keys: dict[str, str]
     spectrum_key: str
+    basis_key: str
     choices: dict[str, Choice] = field(default_factory=dict)
     staging: Path | None = None  # where the output is being put together, if this stage finishes the layer
 
@@ -47,7 +48,7 @@ class LayerTask:
         return Encoder(group, self.dtype, self.encoding, worker.device)
 
     def matrix(self, member: Projection, weights: Weights) -> Tensor:
-        """W as the source stores it, in float64."""
+        """W as the source stores it, in the dtype of the solves."""
         W = member.weight(weights.tensors)
         require_finite_weights(self.index, {f"{member.name}.weight": W})
-        return W.double()
+        return W.to(solve_dtype(self.recipe))

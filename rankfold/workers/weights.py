@@ -6,9 +6,9 @@ once. A worker that cannot see the checkpoint is given its slice by the coordina
 
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache
 from itertools import pairwise
 
 import torch
@@ -16,9 +16,9 @@ from torch import Tensor
 
 from rankfold.models.checkpoint import Checkpoint, Part, Tensors, Weights
 from rankfold.workers.collectives import Collectives
+from rankfold.workers.transfers import Transfers
 
 _ALIGNMENT = 256  # what CUDA's allocator gives, and its kernels may count on
-_PINNED_BYTES = 32 << 20  # of one copy to a GPU
 
 # Returns the bytes of a slice that the coordinator has read.
 Supply = Callable[[], Tensor]
@@ -65,53 +65,31 @@ class ByteLayout:
 class WeightReader:
     def __init__(self, group: Collectives) -> None:
         self.checkpoints: dict[str, Checkpoint] = {}
-        self._group, self._device = group, group.device
-        self._thread = ThreadPoolExecutor(1)
+        self._group, self._transfers = group, Transfers(group.device)
         self._pending: deque[tuple[Request, ByteLayout, Future[Tensor]]] = deque()
 
-    @cached_property
-    def _stream(self) -> "torch.cuda.Stream | None":
-        return torch.cuda.Stream() if self._device.type == "cuda" else None
-
     def prefetch(self, request: Request, supply: Supply | None) -> None:
-        layout = ByteLayout(self.checkpoints[request.part.checkpoint], request)
-        self._pending.append((request, layout, self._thread.submit(self._read, layout, supply)))
-
-    def _read(self, layout: ByteLayout, supply: Supply | None) -> Tensor:
-        supplied, own = supply and supply(), layout.own
+        layout, supplied = (
+            ByteLayout(self.checkpoints[request.part.checkpoint], request),
+            supply and cache(supply),
+        )
 
         def fill(buffer: Tensor, start: int) -> None:
             if supplied is None:
                 layout.read_into(buffer, start)
             else:
-                buffer.copy_(supplied[start - own.start :][: len(buffer)])
+                buffer.copy_(supplied()[start - layout.own.start :][: len(buffer)])
 
-        if self._stream is None:
-            whole = torch.empty(layout.nbytes, dtype=torch.uint8)
-            fill(whole[own], own.start)
-            return whole
-        # From pinned memory and on a stream of its own, a copy runs beside the computation.
-        with torch.cuda.stream(self._stream):
-            whole = torch.empty(layout.nbytes, dtype=torch.uint8, device=self._device)
-            for start in range(own.start, own.stop, _PINNED_BYTES):
-                # torch reuses a pinned block only once the copy from it has ended.
-                pinned = torch.empty(min(_PINNED_BYTES, own.stop - start), dtype=torch.uint8, pin_memory=True)
-                fill(pinned, start)
-                whole[start : start + len(pinned)].copy_(pinned, non_blocking=True)
-            self._stream.record_event().synchronize()
-        return whole
+        self._pending.append((request, layout, self._transfers.upload(layout.nbytes, layout.own, fill)))
 
     def take(self) -> Weights:
         """The oldest request's weights, on the device and in their stored dtypes."""
-        request, layout, reading = self._pending.popleft()
-        whole = reading.result()
-        if self._stream is not None:
-            # Or the next copy could be given this memory while kernels still read it.
-            whole.record_stream(torch.cuda.current_stream())
+        request, layout, upload = self._pending.popleft()
+        whole = self._transfers.receive(upload)
         if request.count > 1:
             self._group.gather_on_node([whole[piece] for piece in layout.slices])
         return self.checkpoints[request.part.checkpoint].assemble(request.part, layout.views(whole))
 
     def close(self) -> None:
         self._pending.clear()
-        self._thread.shutdown(cancel_futures=True)
+        self._transfers.close()

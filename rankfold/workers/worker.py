@@ -1,6 +1,6 @@
 """The state of one worker. None of it is durable: a replacement rebuilds it from the tokens."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from rankfold.data.sequences import Extent
-from rankfold.models.checkpoint import Checkpoint, Weights
+from rankfold.models.checkpoint import Checkpoint, Tensors, Weights
 from rankfold.models.decoding import Decoding
 from rankfold.models.streaming import StreamedModel
 from rankfold.storage.store import Artifact, Store
@@ -20,7 +20,7 @@ from rankfold.workers.background import Background
 from rankfold.workers.collectives import Collectives
 from rankfold.workers.device_errors import device_errors
 from rankfold.workers.finite import is_finite, require_all, require_finite_weights
-from rankfold.workers.host import Host, describe_host, release_memory, tune_allocator
+from rankfold.workers.host import Host, cap_device_memory, describe_host, release_memory, tune_allocator
 from rankfold.workers.rendezvous import Rendezvous, TcpRendezvous
 from rankfold.workers.sums import Sums
 from rankfold.workers.weights import Request, Supply, WeightReader
@@ -64,11 +64,14 @@ class Worker:
     batches: list[Batch]
     shape: torch.Size  # of all workers' tokens
 
-    def __init__(self, device: str, store: str | None, scratch: str | None) -> None:
+    def __init__(
+        self, device: str, store: str | None, scratch: str | None, device_memory: int | None = None
+    ) -> None:
         self.device, self.scratch = torch.device(device), scratch
+        self._lift_cap = cap_device_memory(device_memory) if device_memory and device == "cuda" else None
         self._store = None if store is None else Store(store)
-        self.activity = Activity(self.device.type == "cpu")
         self.group, self.background = Collectives(self.device), Background()
+        self.activity = Activity(self.group)
         self.reader = WeightReader(self.group)
         self.cache = Activations(self.device, 0, 0, scratch)
         self.models: dict[str, StreamedModel] = {}
@@ -139,6 +142,9 @@ class Worker:
     def end_stage(self) -> None:
         """Frees what the stage held, and waits until all that it published is in the store."""
         self._free()
+        self.flush()
+
+    def flush(self) -> None:
         self.background.flush()
 
     def _free(self) -> None:
@@ -152,6 +158,8 @@ class Worker:
         self.background.close()
         self.models.clear()
         self._free()
+        if self._lift_cap:
+            self._lift_cap()
 
     def layer(self, index: int, weights: Weights, side: str = OWN) -> nn.Module:
         if self.limits.capped:
@@ -160,9 +168,22 @@ class Worker:
         require_finite_weights(index, layer.state_dict())
         return layer
 
-    def reduce_and_publish(self, sums: Sums, number: int, key: str, what: str) -> None:
-        """Adds up all workers' `sums` at the owner of `number`, which writes them to the store."""
-        self.group.reduce(sums.flat, self.group.owner(number))
-        if self.group.owns(number):
-            require_all([is_finite(sums.flat)], f"a statistic of {what}")
-            self.background.submit(self.store.write, key, Artifact(dict(sums)))
+    def publish(self, artifacts: Mapping[str, Tensors]) -> None:
+        """Writes them to the store, by key, while the next step computes."""
+
+        def write() -> None:
+            for key, tensors in artifacts.items():
+                self.store.write(key, Artifact(tensors))
+
+        self.background.submit(write)
+
+    def reduce_and_publish(self, sums: dict[str, Sums], index: int) -> None:
+        """Adds up all workers' sums of a layer, by key. Each is added at another worker, which stores it."""
+        own = {}
+        for number, (key, part) in enumerate(sums.items(), index * len(sums)):
+            self.group.reduce(part.flat, self.group.owner(number))
+            if self.group.owns(number):
+                own[key] = part
+        require_all((is_finite(part.flat) for part in own.values()), f"a statistic of layer {index}")
+        if own:
+            self.publish(own)

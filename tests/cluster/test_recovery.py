@@ -24,6 +24,7 @@ from rankfold.cluster.ray_session import ray_session
 from rankfold.cluster.watchdog import Watchdog
 from rankfold.errors import DeviceMemoryError, WorkerLostError
 from rankfold.workers.activity import Activity, Pulse
+from rankfold.workers.collectives import Collectives
 from rankfold.workers.device_errors import device_errors
 
 
@@ -126,7 +127,7 @@ def test_a_devices_errors_are_told_apart_by_their_remedy(message, kind):
 
 
 def test_a_long_operation_on_a_cpu_counts_as_progress_and_waiting_does_not():
-    activity, seen = Activity(on_cpu=True), []
+    activity, seen = Activity(Collectives(torch.device("cpu"))), []
     with activity:
         torch.ones(1).apply_(lambda value: seen.append(activity.pulse()) or value)
     assert seen[0].computing and not activity.pulse().computing

@@ -60,7 +60,7 @@ def from_stage(first):
 
 def keys_of(job):
     plan = Plan(load_job(job))
-    keys, budget = Keys(plan, "model", "tokens"), plan.budgets[0]
+    keys, budget = Keys(plan, lambda: "model", "tokens"), plan.budgets[0]
     found = [keys.statistics(0, plan.targets[0][0]), keys.spectrum(0), keys.allocation(budget)]
     return dict(zip([*STAGES, "final"], [*found, keys.fitted(budget)[0], keys.final(budget)[0]], strict=True))
 

@@ -2,9 +2,8 @@ import json
 
 import pytest
 
-from benchmarks import inference, projection, scoring
+from benchmarks import inference, scoring
 from benchmarks.__main__ import SUITES, main, parse
-from benchmarks.synthetic import SHAPES
 
 
 @pytest.mark.parametrize("suite", SUITES)
@@ -30,14 +29,6 @@ def test_a_suite_prints_a_table_writes_json_and_resumes(tmp_path, capsys):
 def test_both_sides_of_scoring_do_the_same_work(llama):
     scores = scoring.measure(str(llama), 3, 16, 1, "cpu")["perplexity"]
     assert scores["streamed"] == pytest.approx(scores["resident"], rel=1e-4)
-
-
-def test_more_gpus_divide_the_passes_and_lengthen_the_reductions():
-    sizes = projection.LayerBytes(1e9, 1e9, 5e8, 2e9, 6e8)
-    rates = {name: 1e9 * rate for name, (rate, _) in projection.RATES.items()}
-    one, eight, many = (projection.layer_seconds(SHAPES["qwen3-32b"], sizes, n, rates) for n in (1, 8, 64))
-    assert one["passes over the tokens"] == pytest.approx(64 * many["passes over the tokens"])
-    assert 0 == one["reducing moments"] < eight["reducing moments"] < many["reducing moments"]
 
 
 def test_inference_runs_on_tiny_widths():

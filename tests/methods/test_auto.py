@@ -36,11 +36,18 @@ def kl(run):
     return float((dense.exp() * (dense - compressed)).sum(-1).mean())
 
 
-@pytest.mark.parametrize("block", BLOCKS)
-def test_every_matrix_is_the_corrected_target_truncated_under_both_metrics(job, tmp_path, block):
+def in_the_dense_basis(T, target, R, dense, rank):
+    """`dense` is the truncation of W under the dense model's inputs. `T` is None for a wide matrix."""
+    right = dense.projection(rank) @ target if T is None else dense.right(rank) @ T
+    return target @ R @ right.T @ (right @ R @ right.T).inverse() @ right
+
+
+@pytest.mark.parametrize(("block", "exact"), [*((block, False) for block in BLOCKS), ("sequential", True)])
+def test_every_matrix_is_fitted_to_the_corrected_target(job, tmp_path, block, exact):
     """A matrix's inputs depend only on those fitted before it, so the finished model is its student."""
     family, config, adding = BLOCKS[block]
-    run = finish(job(model=save_model(tmp_path / "model", family, **config), keep=0.7))
+    options = {"allocation": "uniform"} if exact else {}
+    run = finish(job(model=save_model(tmp_path / "model", family, **config), keep=0.7, options=options))
     dense, compressed = run.models()
     names, prefix = list(run.report.matrices), run.context.plan.checkpoint.prefix
     g = Trace(dense, run.tokens, names).probe()
@@ -61,10 +68,16 @@ def test_every_matrix_is_the_corrected_target_truncated_under_both_metrics(job, 
                 e += teacher.y(prefix(index) + earlier) - student.y(prefix(index) + earlier)
         R = damped_by_channel(moment(x, weights=weights), 0.01)
         target = W + 0.5 * moment(e, x, weights) @ R.inverse()
-        paper = PaperSvd(target, R, damped_by_channel(moment(g[name]), 0.1))
-        assert (
-            distance(matrix_of(compressed, name), paper.truncated(run.report.matrices[name].rank)) < 2e-3
-        ), name
+        C, rank = damped_by_channel(moment(g[name]), 0.1), run.report.matrices[name].rank
+        if exact or rank is None:
+            expected = PaperSvd(target, R, C).truncated(rank)
+        else:
+            T = torch.eye(len(R)) + 0.5 * moment(teacher.x(name) - x, x, weights) @ R.inverse()
+            first = PaperSvd(W, damped_by_channel(moment(teacher.x(name), weights=weights), 0.01), C)
+            expected = in_the_dense_basis(
+                None if member.m < member.n or member.residual else T, target, R, first, rank
+            )
+        assert distance(matrix_of(compressed, name), expected) < 2e-3, name
 
 
 def test_a_matrix_left_dense_takes_the_correction_unless_it_was_not_targeted(job):

@@ -9,7 +9,7 @@ from support.tiny import forms_of, logits_of, random_tokens, save_model
 from support.whole_model import PaperSvd, Trace, damped, distance, finish, matrix_of, moment, power
 
 import rankfold
-from rankfold.methods.whitening import Metric
+from rankfold.methods.metric import Metric
 
 QUICK = {"prune_rate": 0.5}
 ATTENTION = "model.layers.1.self_attn"

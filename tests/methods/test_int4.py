@@ -1,5 +1,10 @@
 """4-bit rounding with error feedback."""
 
+import os
+import subprocess
+import sys
+from importlib.util import find_spec
+
 import pytest
 import torch
 from support.tiny import forms_of
@@ -17,9 +22,13 @@ from support.whole_model import (
 )
 
 from rankfold.methods import int4
-from rankfold.methods.whitening import Damping
+from rankfold.methods.least_squares import fit_left
+from rankfold.methods.metric import Damping, Gram, Metric
+from rankfold.methods.team import ALONE
 
-DAMPING = Damping(0.01)
+
+def metric_of(gram):
+    return Metric.of(Gram.dense(gram) if torch.is_tensor(gram) else gram, Damping(0.01), weakest_first=True)
 
 
 def nearest(W, rounded, columns):
@@ -37,11 +46,11 @@ def plain_gptq(W, H, rounded):
     return W
 
 
-@pytest.mark.parametrize("blocks", [int4._BLOCKS, (96, 32, 5)])
-def test_blocked_rounding_is_plain_gptq(monkeypatch, blocks):
-    monkeypatch.setattr(int4, "_BLOCKS", blocks)
+@pytest.mark.parametrize("block", [5, 32, 128])
+def test_blocked_rounding_is_plain_gptq(monkeypatch, block):
+    monkeypatch.setitem(int4._BLOCK, "cpu", block)
     W, R = random_matrix(48, 203), moment(correlated(400, 203))
-    rounded = int4.round_int4(W, R, DAMPING, torch.bfloat16)
+    rounded = int4.round_int4(W, metric_of(R), torch.bfloat16)
     same_rows = (rounded.dense() - plain_gptq(W, damped(R, 0.01), rounded)).abs().amax(1) < 1e-6
     # A tie that float32 breaks the other way changes the rest of its row.
     assert same_rows.sum() >= 47
@@ -49,16 +58,16 @@ def test_blocked_rounding_is_plain_gptq(monkeypatch, blocks):
 
 def test_error_feedback_beats_rounding_to_nearest():
     W, R = random_matrix(32, 128), moment(correlated(400, 128))
-    rounded, root = int4.round_int4(W, R, DAMPING, torch.float16), power(R, 0.5)
+    rounded, root = int4.round_int4(W, metric_of(R), torch.float16), power(R, 0.5)
     plain = nearest(W, rounded, torch.arange(128))
-    assert distance(rounded.dense() @ root, W @ root) < 0.7 * distance(plain @ root, W @ root)
+    assert distance(rounded.dense().double() @ root, W @ root) < 0.7 * distance(plain @ root, W @ root)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 def test_rows_that_are_zero_constant_or_of_one_sign_are_kept(dtype):
     W = random_matrix(4, 70).abs()
     W[0], W[1], W[2] = 0, 0.3, -W[2]
-    rounded = int4.round_int4(W, torch.eye(70, dtype=W.dtype), DAMPING, dtype)
+    rounded = int4.round_int4(W, metric_of(torch.eye(70, dtype=W.dtype)), dtype)
     assert max(rounded.codes.max(), rounded.zeros.max()) <= 15
     assert not rounded.dense()[0].any()
     assert all(distance(rounded.dense()[row], W[row]) < 0.08 for row in (1, 2, 3))
@@ -68,9 +77,17 @@ def test_rounded_factors_add_little_to_the_truncation_error():
     W, R = random_matrix(80, 96), moment(correlated(400, 96))
     paper, root = PaperSvd(W, damped(R, 0.01)), power(R, 0.5)
     right = paper.sigma[:24, None].sqrt() * paper.Vt[:24] @ power(damped(R, 0.01), -0.5)
-    left, right = int4.round_factors(W, right, R, DAMPING, torch.bfloat16, seed=0)
+    turned = int4.even_out(right, seed=0)
+    assert distance(turned.T @ turned, right.T @ right) < 1e-12
+    right = int4.round_int4(turned, metric_of(R), torch.bfloat16)
+    left, latent = fit_left(W, right.dense().double(), metric_of(R), ALONE)
+    left = int4.round_int4(left, metric_of(latent), torch.bfloat16)
     truncation = distance(paper.truncated(24) @ root, W @ root)
-    assert truncation < distance(left.dense() @ right.dense() @ root, W @ root) < 1.15 * truncation
+    assert (
+        truncation
+        < distance(left.dense().double() @ right.dense().double() @ root, W @ root)
+        < 1.15 * truncation
+    )
 
 
 def test_with_room_for_full_rank_each_matrix_is_rounded_on_the_students_inputs(job):
@@ -80,6 +97,30 @@ def test_with_room_for_full_rank_each_matrix_is_rounded_on_the_students_inputs(j
     dense, compressed = run.models()
     student = Trace(compressed, run.tokens, run.report.matrices)
     for name in run.report.matrices:
-        expected = int4.round_int4(matrix_of(dense, name), moment(student.x(name)), DAMPING, torch.float32)
+        expected = int4.round_int4(matrix_of(dense, name), metric_of(moment(student.x(name))), torch.float32)
         same = (matrix_of(compressed, name) - expected.dense()).abs() < 1e-5
         assert same.double().mean() > 0.97, name
+
+
+TRITON = """
+import os, torch, triton
+from rankfold.methods import round_block, round_block_triton as ours
+
+if os.environ["TRITON_INTERPRET"] == "1":
+    for columns, rows in [(1, 1), (20, 45), (128, 33)]:
+        assert round_block.agrees_with_plain_loop(ours.triton_loop, torch.device("cpu"), columns, rows)
+else:
+    types = ["*fp32"] * 5 + ["i32"] * 3 + ["constexpr"] * 2
+    signature = dict(zip(ours.kernel.arg_names, types))
+    source = triton.compiler.ASTSource(ours.kernel, signature, {"COLUMNS": 128, "ROWS": 32})
+    assert triton.compile(source, triton.backends.compiler.GPUTarget("cuda", 90, 32)).asm["cubin"]
+"""
+
+
+@pytest.mark.skipif(not find_spec("triton"), reason="Triton is built for Linux only")
+@pytest.mark.parametrize("interpret", ["1", "0"], ids=["rounds as the plain loop", "compiles for an H100"])
+def test_the_triton_kernel(tmp_path, interpret):
+    """Triton reads its mode when it is imported."""
+    environment = os.environ | {"TRITON_INTERPRET": interpret, "TRITON_CACHE_DIR": str(tmp_path)}
+    done = subprocess.run([sys.executable, "-c", TRITON], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

@@ -10,8 +10,8 @@ from support.whole_model import moment, random_matrix
 
 import rankfold
 from rankfold.methods.int4 import round_int4
+from rankfold.methods.metric import Damping, Gram, Metric
 from rankfold.methods.sizes import Encoding
-from rankfold.methods.whitening import Damping
 from rankfold.models.structure import Group, Projection
 from rankfold.workers.encoding import Encoder
 
@@ -36,7 +36,8 @@ def test_planned_bytes_are_stored_bytes(kind, m, n, rank, dtype):
     left, right = random_matrix(m, rank), random_matrix(rank, n, 1)
 
     def int4(W):
-        return encoder.int4_part(round_int4(W, moment(random_matrix(9, W.shape[1])), Damping(0.01), dtype))
+        gram = Gram.dense(moment(random_matrix(9, W.shape[1])))
+        return encoder.int4_part(round_int4(W, Metric.of(gram, Damping(0.01), weakest_first=True), dtype))
 
     if kind == "int4":
         dense = encoder.form(member, {"form": "dense"}, {"matrix": int4(left @ right)})

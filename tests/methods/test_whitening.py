@@ -1,12 +1,12 @@
 """The narrow-side algebra against IO-SVD's dense formulas, in float64."""
 
 import pytest
-import torch
 from support.whole_model import PaperSvd, correlated, damped, distance, moment, power, random_matrix
 
 from rankfold.methods import whitening
-from rankfold.methods.correction import ridged
-from rankfold.methods.whitening import Damping, Metric
+from rankfold.methods.least_squares import fit_left
+from rankfold.methods.metric import Damping, Gram, Metric
+from rankfold.methods.team import ALONE
 
 SHAPES = [(40, 24), (24, 40), (24, 24)]
 
@@ -17,7 +17,7 @@ def narrow_side(m, n):
     sides = [(R, Damping(1e-4)), (C, Damping(0.1))]
     (near, near_damping), (far, far_damping) = reversed(sides) if m < n else sides
     A, gradient = (W.T, G.T) if m < n else (W, G)
-    metric = Metric.of(near.clone, near_damping)
+    metric = Metric.of(Gram.dense(near), near_damping)
     seen = whitening.far_moment(A, A.T @ far @ A, far_damping.ridge(far.diagonal()))
     sigma, V = whitening.spectrum(metric, seen)
     scores = whitening.component_scores(metric, V, A.T @ gradient)
@@ -41,22 +41,12 @@ def test_the_tail_of_the_spectrum_is_the_measured_error(shape):
     assert float(sigma[9:].square().sum()) == pytest.approx(float(measured), rel=1e-9)
 
 
-def test_channel_damping_is_not_set_by_one_large_channel():
-    diagonal = torch.tensor([0.0, 1, 2, 3, 1e6])
-    ridge = Damping(0.01, per_channel=True).ridge(diagonal)
-    assert ridge.tolist() == pytest.approx([0.02, 0.02, 0.02, 0.03, 1e4])
-
-
-def test_damping_rises_until_cholesky_succeeds():
-    gram = torch.tensor([[1.0, 1.005], [1.005, 1.0]], dtype=torch.float64)
-    before = gram.clone()
-    metric = Metric.of(gram.clone, Damping(1e-4))
-    assert metric.damping == pytest.approx(1e-2)
-    assert distance(metric.L @ metric.L.T, damped(before, 1e-2)) < 1e-12
-    assert torch.equal(gram, before)
-
-
-def test_an_absolute_ridge_survives_the_rounding_of_large_moments():
-    gram = 1e9 * torch.tensor([[1.0, 1 + 2e-5], [1 + 2e-5, 1.0]], dtype=torch.float64)
-    L = ridged(gram, 1.0).L
-    assert distance(L @ L.T, gram) < 1e-3
+@pytest.mark.parametrize(("m", "n"), SHAPES)
+def test_under_the_dense_models_inputs_least_squares_in_the_basis_is_the_truncation(m, n):
+    W, R, C = random_matrix(m, n), moment(correlated(200, n, 1)), moment(correlated(200, m, 2))
+    inputs, outputs = (Metric.of(Gram.dense(gram), Damping(0.01)) for gram in (R, C))
+    near, far = (outputs, W @ damped(R, 0.01) @ W.T) if m < n else (inputs, W.T @ damped(C, 0.01) @ W)
+    basis = whitening.right_basis(m < n, near, *whitening.spectrum(near, far))[:9]
+    right = basis @ W if m < n else basis
+    left, _ = fit_left(W, right, inputs, ALONE)
+    assert distance(left @ right, PaperSvd(W, damped(R, 0.01), damped(C, 0.01)).truncated(9)) < 1e-6

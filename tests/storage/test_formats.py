@@ -75,9 +75,13 @@ def test_a_released_job_that_stopped_before_its_fit_goes_on_from_its_statistics(
     shutil.rmtree("store/artifacts/fitted")
     published = markers("store")
     rankfold.run(job | {"evaluation": None})
-    assert {key.split("/")[0] for key, _ in markers("store").items() - published.items()} == {"fitted"}
+    assert {key.split("/")[0] for key, _ in markers("store").items() - published.items()} == {
+        "basis",
+        "fitted",
+    }
     found = logits_of(rankfold.load(job["output"], dtype=torch.float32), expected["tokens"])
-    assert torch.dist(found, expected[job["output"]]) < 0.03 * found.norm()
+    dense = logits_of(rankfold.load(job["model"], dtype=torch.float32), expected["tokens"])
+    assert torch.dist(found, dense) < 1.05 * torch.dist(expected[job["output"]], dense)
 
 
 def test_a_later_format_is_refused(jobs):

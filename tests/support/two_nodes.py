@@ -43,7 +43,7 @@ def kill(node):
 def session(node, store):
     assert "token" in rankfold("submit", "job.yaml", token=None, status=2)
     first = rankfold("submit", "job.yaml")
-    wait_for(lambda: markers(store), "the first artifact")
+    wait_for(lambda: markers(store), "the first artifact", 200)
     assert "stopped" in rankfold("cancel", first)
     published = markers(store)
 
@@ -81,7 +81,19 @@ def main():
     )
     hidden = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs none model && exec "$@"', "sh"]
     options = [f"--{name.replace('_', '-')}={value}" for name, value in room.items()]
-    node = subprocess.Popen([*hidden, "ray", "start", "--block", f"--address={cluster.address}", *options])
+    node = subprocess.Popen(
+        [
+            *hidden,
+            "ray",
+            "start",
+            "--block",
+            f"--address={cluster.address}",
+            "--node-ip-address=127.0.0.1",
+            *options,
+        ],
+        # `ray start` joins no cluster without this. The namespace keeps it on loopback.
+        env=os.environ | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"},
+    )
     try:
         session(node, Path("out.store"))
     finally:

@@ -143,6 +143,13 @@ class PaperSvd:
             return self._W
         return self._left @ (self.U[:, :rank] * self.sigma[:rank]) @ self.Vt[:rank] @ self._right
 
+    def projection(self, rank):
+        """From W's outputs to the first components."""
+        return self.U[:, :rank].T @ self._left.inverse()
+
+    def right(self, rank):
+        return self.Vt[:rank] @ self._right
+
     def scores(self, G):
         return ((self.U.T @ self._left @ G @ self._right @ self.Vt.T).diagonal() * self.sigma).abs()
 

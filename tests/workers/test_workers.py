@@ -112,7 +112,7 @@ def test_artifacts_of_any_shapes_reach_every_worker():
     def gather(worker):
         own = worker.group.id
         tensors = {f"t{own}": torch.full((own, 3), own, dtype=[torch.bool, torch.int16, torch.bfloat16][own])}
-        return worker.group.all_gather(Artifact(tensors, {"é": "x" * own}))
+        return worker.group.exchange(Artifact(tensors, {"é": "x" * own}))
 
     pool = ForkedPool(lambda device: Worker(device, None, None), "aab")
     pool.start()

@@ -1,70 +1,125 @@
-"""Fits single matrices in the sequential pass."""
+"""Fits the matrices of one group in the sequential pass.
 
-from dataclasses import dataclass
+`auto` keeps the basis that the dense model's decomposition found, and fits the other factor by least squares.
+That takes only Cholesky factorisations and products, which all workers share by rows. The papers' methods
+truncate each matrix exactly, on the worker that owns it.
+"""
 
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
 from torch import Tensor
 
-from rankfold.methods import whitening
-from rankfold.methods.factors import product_norm
-from rankfold.methods.int4 import round_factors, round_int4
-from rankfold.methods.products import symmetric_product
-from rankfold.methods.whitening import Metric
+from rankfold.methods.int4 import Int4, even_out, round_int4
+from rankfold.methods.least_squares import fit_left
+from rankfold.methods.metric import Gram, Metric
+from rankfold.methods.products import linear
+from rankfold.methods.team import by_rows
 from rankfold.models.structure import Projection
-from rankfold.workers.encoding import Fitted
+from rankfold.workers.encoding import Encoder, Fitted
+from rankfold.workers.sequential import exact
+from rankfold.workers.sequential.bases import Bases
 from rankfold.workers.sequential.targets import Targets
-from rankfold.workers.statistics import input_damping, is_wide
+from rankfold.workers.statistics import Statistics, input_damping, is_wide
 
 
-@dataclass(frozen=True)
-class Truncation:
-    """Factors that carry Σ^½ each, with the metrics that they were fitted under."""
+@dataclass
+class Solution:
+    """One matrix, as `left` times `right`, each carrying Σ^½; or as `right` alone if it stays dense."""
 
-    left: Tensor
-    right: Tensor
-    last_sigma: float
-    input_metric: Metric
-    output_metric: Metric  # the identity where only C's diagonal is stored
+    member: Projection
+    right: Tensor | Int4
+    left: Tensor | Int4 | None = None
+    last_sigma: Tensor | None = None
+    metric: Metric = field(default_factory=Metric)  # of the input
+    notes: dict[str, Any] = field(default_factory=dict)
 
 
-def _truncate(targets: Targets, member: Projection, target: Tensor, rank: int) -> tuple[Truncation, int]:
-    recipe, wide = targets.recipe, is_wide(member, targets.recipe)
-    output_metric = targets.statistics.near(member) if wide else Metric()
+def _inner(targets: Targets, member: Projection) -> Tensor:
+    """W* if the matrix is wide. If it is tall, the smaller T of W* = W·T, for which the fit is the same."""
+    return targets.target(member) if is_wide(member, targets.recipe) else targets.input_map
 
-    def under(metric: Metric) -> tuple[Truncation, Tensor]:
-        if wide:
-            whitened = metric.whiten(target)
-            near, far = output_metric, symmetric_product(whitened.T, whitened.T)
-            del whitened
+
+def _fit_left(targets: Targets, member: Projection, inner: Tensor, right: Tensor) -> tuple[Tensor, Gram]:
+    left, latent = fit_left(inner, right, targets.metric, targets.team)
+    return left if is_wide(member, targets.recipe) else targets.source_times(member, left), latent
+
+
+def _seed(targets: Targets, member: Projection) -> int:
+    return hash((targets.task.seed, targets.task.index, targets.task.layout.projections.index(member)))
+
+
+def _in_basis(targets: Targets, member: Projection, inner: Tensor, basis: Tensor, rounding: bool) -> Solution:
+    basis = even_out(basis, _seed(targets, member)) if rounding else basis
+    right = by_rows(targets.team, lambda rows: linear(rows.to(inner.dtype), inner.T), basis)
+    notes = {"damping": targets.metric.damping}
+    if rounding:  # the left factor waits for the rounded right one
+        return Solution(member, right, notes=notes)
+    left, latent = _fit_left(targets, member, inner, right)
+    return Solution(member, right, left, latent.diagonal()[-1], targets.metric, notes)
+
+
+def _exactly(
+    targets: Targets, statistics: Statistics, member: Projection, inner: Tensor, rounding: bool
+) -> Solution:
+    target = inner if is_wide(member, targets.recipe) else targets.target(member)
+    rank = targets.task.choices[member.name].rank or 0
+    (left, right, last_sigma), metric, retries = exact.truncate(targets, statistics, member, target, rank)
+    right = even_out(right, _seed(targets, member)) if rounding else right
+    return Solution(
+        member, right, left, last_sigma, metric, {"damping": metric.damping, "guard_retries": retries}
+    )
+
+
+def _round(targets: Targets, solutions: list[Solution], inners: dict[Projection, Tensor]) -> None:
+    """Whole matrices and right factors share their input, so they are rounded as one. Each left factor is
+    then fitted to its rounded right one, and rounded under the second moment of their latent."""
+    dtype, team, parts = targets.task.dtype, targets.team, []
+    for solution in solutions:
+        assert isinstance(solution.right, Tensor)
+        # The latent is then at most half the input's norm, which keeps float16 in range.
+        scale = 0.5 / solution.right.norm(dim=1).max().clamp_min(1e-30) if solution.member in inners else None
+        parts.append(solution.right if scale is None else solution.right * scale)
+    rounded = round_int4(torch.cat(parts) if len(parts) > 1 else parts[0], targets.metric, dtype, team)
+    heights = [len(part) for part in parts]
+    del parts
+    for solution, right in zip(solutions, rounded.split(heights), strict=True):
+        solution.right = right
+        if (inner := inners.pop(solution.member, None)) is not None:
+            left, latent = _fit_left(targets, solution.member, inner, right.dense().to(targets.dtype))
+            metric = Metric.of(latent, input_damping(targets.recipe), team, weakest_first=True)
+            solution.left = round_int4(left, metric, dtype, team)
+
+
+def solve(
+    targets: Targets, statistics: Statistics, bases: Bases, members: list[Projection]
+) -> list[Solution]:
+    rounding, solutions, inners = targets.task.encoding.rounding == "int4", [], {}
+    for member in members:
+        if targets.task.choices[member.name].rank is None:
+            solutions.append(Solution(member, targets.target(member)))
+            continue
+        inner = _inner(targets, member)
+        if targets.recipe.keeps_basis:
+            solutions.append(_in_basis(targets, member, inner, bases.take(member), rounding))
         else:
-            near, far, T = metric, targets.statistics.far(member, targets.source(member)), targets.input_map
-            far = far if T is None else symmetric_product(T, far @ T)
-        sigma, V = whitening.spectrum(near, far)
-        left, right = whitening.truncate(target, wide, near, sigma, V, rank)
-        truncation = Truncation(left, right, float(sigma[rank - 1]), metric, output_metric)
-        return truncation, product_norm(left, right)
-
-    whiten = recipe.input_metric and (recipe.qkv_whitening or targets.group.heads is None)
-    truncation, _, retries = targets.guarded(under, target, whiten)
-    return truncation, retries
+            solutions.append(_exactly(targets, statistics, member, inner, rounding))
+        if rounding:
+            inners[member] = inner
+    if rounding and solutions:
+        _round(targets, solutions, inners)
+    return solutions
 
 
-def solve(targets: Targets, member: Projection) -> tuple[Fitted, Truncation | None]:
-    task, encoder = targets.task, targets.task.encoder(targets.worker, targets.group)
-    target, rank = targets.target(member), task.choices[member.name].rank
-    int4, damping = task.encoding.rounding == "int4", input_damping(task.recipe)
-    if rank is None and int4:
-        rounded = round_int4(target, targets.gram(), damping, task.dtype)
-        return encoder.form(member, {"form": "dense"}, {"matrix": encoder.int4_part(rounded)}), None
-    if rank is None:
-        return encoder.dense(member, target, changed=targets.is_corrected(member)), None
-
-    truncation, retries = _truncate(targets, member, target, rank)
-    if int4:
-        seed = hash((task.seed, task.index, task.layout.projections.index(member)))
-        left, right = round_factors(target, truncation.right, targets.gram(), damping, task.dtype, seed)
-        fitted = encoder.low_rank(member, encoder.int4_part(left), encoder.int4_part(right), rank)
+def encode(encoder: Encoder, solution: Solution, corrected: bool) -> Fitted:
+    member, left, right = solution.member, solution.left, solution.right
+    if isinstance(right, Int4) and isinstance(left, Int4):
+        fitted = encoder.low_rank(member, encoder.int4_part(left), encoder.int4_part(right), len(right.codes))
+    elif isinstance(right, Int4):
+        return encoder.form(member, {"form": "dense"}, {"matrix": encoder.int4_part(right)})
+    elif isinstance(left, Tensor):
+        fitted = encoder.factored(member, left, right)
     else:
-        fitted = encoder.factored(member, truncation.left, truncation.right)
-    return fitted.noting(
-        member.name, damping=truncation.input_metric.damping, guard_retries=retries
-    ), truncation
+        return encoder.dense(member, right, changed=corrected)
+    return fitted.noting(member.name, **solution.notes)

@@ -7,10 +7,12 @@ from torch import Tensor
 
 from rankfold.config.recipe import Recipe
 from rankfold.methods import factors, tucker
-from rankfold.methods.whitening import Metric
+from rankfold.methods.metric import Metric
 from rankfold.models.structure import Group
-from rankfold.workers.encoding import Fitted
+from rankfold.workers.encoding import Encoder, Fitted
+from rankfold.workers.sequential.exact import guarded
 from rankfold.workers.sequential.targets import Targets
+from rankfold.workers.statistics import Statistics
 from rankfold.workers.task import LayerTask
 
 
@@ -41,8 +43,8 @@ def is_tucker(task: LayerTask, group: Group) -> bool:
     return bool(tucker_shapes(group, task.recipe, size, task.encoding.value_bytes))
 
 
-def solve_tucker(targets: Targets) -> Fitted:
-    worker, group = targets.worker, targets.group
+def solve_tucker(targets: Targets, statistics: Statistics, encoder: Encoder) -> Fitted:
+    group = targets.group
     assert group.heads is not None
     task, recipe = targets.task, targets.recipe
     target = torch.cat([targets.target(member) for member in group.members]).view(
@@ -50,16 +52,16 @@ def solve_tucker(targets: Targets) -> Fitted:
     )
     size = sum(task.choices[member.name].size for member in group.members)
     shapes = tucker_shapes(group, recipe, size, task.encoding.value_bytes)
-    copies = _copies(group, recipe).to(worker.device)
+    copies = _copies(group, recipe).to(target.device)
     first_copies = copies.cumsum(0) - copies
 
     row_weights = torch.ones_like(target[..., :1])
     if recipe.balance == "curvature":
-        diagonal = torch.cat([targets.statistics.damped_output_diagonal(member) for member in group.members])
+        diagonal = torch.cat([statistics.damped_output_diagonal(member) for member in group.members])
         # The stored scales undo these, so round them first.
-        row_weights = 1 / (diagonal.median() / diagonal).sqrt().clamp(1e-3, 1e3).to(
-            task.dtype
-        ).double().view_as(row_weights)
+        row_weights = 1 / (diagonal.median() / diagonal).sqrt().clamp(1e-3, 1e3).to(task.dtype).to(
+            target.dtype
+        ).view_as(row_weights)
 
     def under(metric: Metric) -> tuple[tuple[Tensor, Tensor, tucker.Tucker, Tensor], Tensor]:
         whitened = metric.whiten((target * row_weights).flatten(0, 1)).view_as(target)
@@ -75,16 +77,19 @@ def solve_tucker(targets: Targets) -> Fitted:
         (fit,) = deque(
             tucker.stages(tensor, fit, shapes[0].K, recipe.core, recipe.prune_rate, recipe.refits), 1
         )
-        core, right = fit.core[first_copies].double() * norms, metric.unwhiten(fit.U1.T.double())
-        left = (fit.U2.double() @ core / row_weights).flatten(0, 1)
+        core, right = (
+            fit.core[first_copies].to(target.dtype) * norms,
+            metric.unwhiten(fit.U1.T.to(target.dtype)),
+        )
+        left = (fit.U2.to(target.dtype) @ core / row_weights).flatten(0, 1)
         return (core, right, fit, fit.support[first_copies]), factors.product_norm(left, right)
 
-    (core, right, fit, support), metric, retries = targets.guarded(
-        under, target, recipe.input_metric and recipe.qkv_whitening
+    (core, right, fit, support), metric, retries = guarded(
+        targets, under, target, recipe.input_metric and recipe.qkv_whitening
     )
     core, right = factors.balance(core.flatten(0, 1), right, task.dtype)
 
-    encoder, fitted = task.encoder(worker, group), Fitted()
+    fitted = Fitted()
     shape, start = shapes[0], 0
     for member in group.members:
         heads = slice(start, start := start + member.m // group.heads.width)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -13,15 +14,38 @@ from rankfold.models.structure import Group
 from rankfold.workers.encoding import Fitted
 from rankfold.workers.finite import is_finite, require_all
 from rankfold.workers.task import LayerTask
+from rankfold.workers.unpacking import unpacked
 from rankfold.workers.worker import Batch, Worker
+
+
+@dataclass(frozen=True)
+class _Return:
+    """What a block returned when it last ran."""
+
+    length: int  # of its tuple; 0 for a tensor
+    like_hidden: bool  # in shape
+
+    def around(self, output: Tensor) -> Any:
+        return (output, *[None] * (self.length - 1)) if self.length else output
+
+
+_Returns = dict[str, _Return]
 
 
 class Stream:
     """One stream inside one layer. A block's output is kept once it is final, so it is computed once."""
 
-    def __init__(self, worker: Worker, name: str, task: LayerTask, layer: nn.Module) -> None:
+    def __init__(
+        self, worker: Worker, name: str, task: LayerTask, layer: nn.Module, returns: _Returns
+    ) -> None:
         self.worker, self.name, self.task, self.layer = worker, name, task, layer
-        self._output_lengths: dict[str, int] = {}  # of each block's tuple; 0 where it returns a tensor
+        self._returns = returns
+        # The projections whose output is their block's.
+        self._closers = {
+            g.block: g.members[0].name
+            for g in task.groups
+            if g.members[0].residual and g.members[0].name != g.block
+        }
 
     def hidden(self, batch: Batch) -> Tensor:
         return self.worker.cache.get((self.name, batch.sequences))
@@ -29,16 +53,24 @@ class Stream:
     def _block_key(self, block: str, batch: Batch) -> tuple[Any, ...]:
         return self.name, block, batch.sequences
 
+    def _closer_key(self, block: str, batch: Batch) -> tuple[Any, ...]:
+        return self.name, block, "last input", batch.sequences
+
     def _run(self, batch: Batch, stop_after: str | None = None, keep: bool = True) -> Tensor | None:
-        cache, lengths = self.worker.cache, self._output_lengths
+        cache, returns, hidden = self.worker.cache, self._returns, self.hidden(batch)
 
         def remembered(block: str, compute: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            key = self._block_key(block, batch)
+            key, closer_key = self._block_key(block, batch), self._closer_key(block, batch)
+            if closer_key in cache and block in returns and returns[block].like_hidden:
+                closer = self.layer.get_submodule(self._closers[block])
+                cache.put(key, closer(cache.pop(closer_key)).view_as(hidden))
+            cache.drop(closer_key)
             if key in cache:
-                return (cache.get(key), *[None] * (lengths[block] - 1)) if lengths[block] else cache.get(key)
+                return returns[block].around(cache.get(key))
             output = compute(*args, **kwargs)
+            length = 0 if isinstance(output, Tensor) else len(output)
+            returns[block] = _Return(length, first_tensor(output).shape == hidden.shape)
             if keep:
-                lengths[block] = 0 if isinstance(output, Tensor) else len(output)
                 cache.put(key, first_tensor(output))
             if block == stop_after:
                 raise StopForward
@@ -49,7 +81,7 @@ class Stream:
             block.forward = partial(remembered, name, block.forward)
         try:
             with suppress(StopForward):
-                return self.worker.model.run(self.task.index, self.layer, self.hidden(batch))
+                return self.worker.model.run(self.task.index, self.layer, hidden)
             return None
         finally:
             for block in blocks.values():
@@ -63,6 +95,9 @@ class Stream:
         def note(module: nn.Module, args: tuple[Tensor, ...]) -> None:
             seen.append(args[0].flatten(0, -2))
             if not finish_block:
+                if self._closers.get(group.block) == group.members[0].name:
+                    # Once this projection is fitted, the rest of its block need not run again.
+                    self.worker.cache.offer(self._closer_key(group.block, batch), args[0])
                 raise StopForward
 
         with self.layer.get_submodule(group.members[0].name).register_forward_pre_hook(note):
@@ -91,6 +126,7 @@ class Stream:
     def forget(self, batch: Batch) -> None:
         for block in self.task.layout.branches:
             self.worker.cache.drop(self._block_key(block, batch))
+            self.worker.cache.drop(self._closer_key(block, batch))
 
 
 class Streams:
@@ -100,13 +136,23 @@ class Streams:
         self.worker, self.task, self.source = worker, task, source
         teacher = worker.layer(task.index, source)
         self.placed = Weights(teacher.state_dict(), {})  # in the dtype that layers compute in
-        self.teacher = Stream(worker, "teacher", task, teacher)
-        self.student = Stream(worker, "student", task, self.build(Fitted()))
+        self._students, returns = self.placed, _Returns()
+        self.teacher = Stream(worker, "teacher", task, teacher, returns)
+        self.student = Stream(worker, "student", task, self.build(Fitted()), returns)
 
-    def build(self, fitted: Fitted) -> nn.Module:
-        return self.worker.model.layer(self.task.index, self.placed | fitted.weights)
+    def _unpacked(self, fit: Fitted) -> Weights:
+        return unpacked(fit.weights, self.task.layout.projections, self.worker.model.dtype)
 
-    def install(self, fitted: Fitted) -> None:
-        """Gives the student the layer's fitted matrices, as they will be stored."""
-        if self.task.recipe.student_inputs:
-            self.student.layer = self.build(fitted)
+    def build(self, fit: Fitted) -> nn.Module:
+        """A new layer with everything that was installed, and `fit`."""
+        return self.worker.model.layer(self.task.index, self._students | self._unpacked(fit))
+
+    def install(self, fit: Fitted) -> None:
+        """Gives the student fitted matrices, as they will be stored."""
+        weights = self._unpacked(fit)
+        again = not self._students.forms.keys().isdisjoint(weights.forms)
+        self._students |= weights
+        if self.task.recipe.student_inputs and again:
+            self.student.layer = self.build(Fitted())
+        elif self.task.recipe.student_inputs:
+            self.worker.model.update(self.student.layer, weights)

@@ -1,106 +1,81 @@
 """From a group's reduced moments to what is fitted, and the metric that it is fitted under."""
 
-from collections.abc import Callable, Iterator
 from functools import cached_property
-from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from rankfold.errors import RankfoldError
-from rankfold.methods.correction import regress, ridged
-from rankfold.methods.products import unpack_gram
-from rankfold.methods.whitening import Damping, Metric
+from rankfold.methods.metric import Damping, Gram, Metric
+from rankfold.methods.products import linear
+from rankfold.methods.team import Team, by_rows
+from rankfold.models.checkpoint import Weights
 from rankfold.models.structure import Group, Projection
 from rankfold.workers.finite import is_finite, require_all
-from rankfold.workers.sequential.moments import is_anchored
-from rankfold.workers.sequential.streams import Streams
-from rankfold.workers.statistics import input_damping
+from rankfold.workers.statistics import input_damping, solve_dtype
 from rankfold.workers.sums import Sums
-from rankfold.workers.worker import Worker
-
-Fit = TypeVar("Fit")
-
-_NORM_LIMIT = 10
+from rankfold.workers.task import LayerTask
 
 
 class Targets:
-    def __init__(self, worker: Worker, layer: Streams, group: Group, sums: Sums) -> None:
-        self.worker, self.group, self.layer = worker, group, layer
-        self.task, self.recipe = self.layer.task, self.layer.task.recipe
-        self.what = f"{group.name} in layer {self.task.index}"
-        self.sums = sums
+    """Every worker of `team` must ask for the same things in the same order."""
+
+    def __init__(self, task: LayerTask, group: Group, source: Weights, sums: Sums, team: Team) -> None:
+        self.task, self.recipe, self.group, self.team = task, task.recipe, group, team
+        self.what, self.dtype = f"{group.name} in layer {task.index}", solve_dtype(task.recipe)
+        self._source, self._sums = source, sums
         require_all([is_finite(sums.flat)], f"a moment of {self.what}")
-        self.count = float(sums["weight"]) or 1.0
-        self.statistics = self.task.statistics(worker, group)
+        self._count = float(sums["weight"]) or 1.0
 
-    def _mean_gram(self, name: str) -> Tensor:
-        return unpack_gram(self.sums[name], self.group.n).div_(self.count)
+    def _gram(self, sums: Tensor) -> Gram:
+        return Gram.packed(sums, self.group.n, self._count, self.dtype)
 
-    def gram(self) -> Tensor:
+    def damped(self, damping: Damping) -> Metric:
         """R_s, or for the attention output its mix with the teacher's (FTC, appendix B.5)."""
-        gram = self._mean_gram("R")
-        return gram.lerp_(self._mean_gram("R_t"), self.recipe.anchor) if self._anchored else gram
-
-    @property
-    def _anchored(self) -> bool:
-        return is_anchored(self.group, self.recipe)
+        R = self._sums["R"]
+        gram = self._gram(R.lerp(self._sums["R_t"], self.recipe.anchor) if "R_t" in self._sums else R)
+        return Metric.of(gram, damping, self.team, weakest_first=self.task.encoding.rounding == "int4")
 
     @cached_property
     def metric(self) -> Metric:
-        return Metric.of(self.gram, input_damping(self.recipe))
+        return self.damped(input_damping(self.recipe))
 
-    def _regress(self, name: str) -> Tensor:
-        if self.recipe.correction_ridge is not None:
-            metric = ridged(self._mean_gram("R"), self.recipe.correction_ridge)
+    def _corrected(self, base: Tensor, cross: Tensor) -> Tensor:
+        """base + strength · E[e x_sᵀ] (R_s + ridge)⁻¹, which adds the map of the student's input that best
+        predicts the error e. With an absolute ridge μ this is FTC's equation 6."""
+        mu = self.recipe.correction_ridge
+        if mu is None and "R_t" not in self._sums:
+            metric = self.metric
         else:
-            metric = (
-                Metric.of(lambda: self._mean_gram("R"), input_damping(self.recipe))
-                if self._anchored
-                else self.metric
-            )
-        return regress(self.sums[name].double(), metric).mul_(self.recipe.correction_strength / self.count)
+            # Rounding leaves a float32 Gram matrix indefinite by a share of its diagonal, which can exceed μ.
+            damping = input_damping(self.recipe) if mu is None else Damping(1e-6, per_channel=True, least=mu)
+            metric = Metric.of(self._gram(self._sums["R"]), damping, self.team)
+        strength = self.recipe.correction_strength / self._count
+
+        def correct(own_base: Tensor, own_cross: Tensor) -> Tensor:
+            return metric.solve(own_cross.to(self.dtype)).mul_(strength).add_(own_base)
+
+        return by_rows(self.team, correct, base, cross)
 
     @cached_property
-    def input_map(self) -> Tensor | None:
+    def input_map(self) -> Tensor:
         """T, where the group's targets are W·T."""
-        if "shift" not in self.sums:
-            return None
-        return self._regress("shift") + torch.eye(
-            self.group.n, dtype=torch.float64, device=self.worker.device
-        )
+        identity = torch.eye(self.group.n, dtype=self.dtype, device=self._sums.flat.device)
+        return self._corrected(identity, self._sums["shift"]) if "shift" in self._sums else identity
 
     def source(self, member: Projection) -> Tensor:
-        return member.weight(self.layer.source.tensors).double()
+        """W, in its stored dtype."""
+        return member.weight(self._source.tensors)
+
+    def source_times(self, member: Projection, matrix: Tensor) -> Tensor:
+        return by_rows(self.team, lambda rows: linear(rows.to(self.dtype), matrix.T), self.source(member))
 
     def is_corrected(self, member: Projection) -> bool:
-        return "shift" in self.sums or f"{member.name}.error" in self.sums
+        return "shift" in self._sums or f"{member.name}.error" in self._sums
 
     def target(self, member: Projection) -> Tensor:
         """W*."""
-        if self.input_map is not None:
-            return self.source(member) @ self.input_map
+        if "shift" in self._sums:
+            return self.source_times(member, self.input_map)
         if self.is_corrected(member):
-            return self._regress(f"{member.name}.error").add_(self.source(member))
-        return self.source(member)
-
-    def _metrics(self) -> Iterator[Metric]:
-        metric = self.metric
-        yield metric
-        while metric.damping is not None and metric.damping < 0.99:
-            metric = Metric.of(self.gram, Damping(metric.damping, self.recipe.damping == "channel").raised())
-            yield metric
-
-    def guarded(
-        self, fit: Callable[[Metric], tuple[Fit, Tensor]], reference: Tensor, whiten: bool
-    ) -> tuple[Fit, Metric, int]:
-        """FTC's stability guard. While the norm that `fit` returns is not finite or over ten times the
-        reference's, the damping rises tenfold; the identity comes last. Also returns the count of retries."""
-        retries = 0
-        for metrics in (self._metrics() if whiten else (), [Metric()]):
-            for metric in metrics:
-                result, norm = fit(metric)
-                if norm <= _NORM_LIMIT * reference.norm():
-                    return result, metric, retries
-                retries += 1
-        raise RankfoldError(f"{self.what} has no stable fit at any damping")
+            return self._corrected(self.source(member), self._sums[f"{member.name}.error"])
+        return self.source(member).to(self.dtype)

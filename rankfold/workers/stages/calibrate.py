@@ -6,6 +6,7 @@ from functools import partial
 from torch import Tensor, nn
 
 from rankfold.config.recipe import Recipe
+from rankfold.methods.products import sums_of_squares
 from rankfold.models.checkpoint import Tensors
 from rankfold.models.structure import Group, Projection
 from rankfold.workers.stages import sweep
@@ -24,10 +25,9 @@ def calibrate_layer(worker: Worker, task: LayerTask, kinds: list[GradientKind], 
         sweep.backward(worker, task.index, layer, kinds, observer)
     else:
         sweep.forward(worker, task.index, layer, observer=observer)
-    for group in groups:
-        number = task.index * len(task.groups) + task.groups.index(group)
-        key, what = task.statistics_keys[group.name], f"{group.name} in layer {task.index}"
-        worker.reduce_and_publish(observer.sums.pop(group.name), number, key, what)
+    worker.reduce_and_publish(
+        {task.statistics_keys[name]: own for name, own in observer.sums.items()}, task.index
+    )
 
 
 class StatisticsObserver:
@@ -65,11 +65,9 @@ class StatisticsObserver:
         for (group, member), g, pulled_back in zip(self.members, flat[::2], flat[1::2], strict=True):
             sums, wide = self.sums[group.name], is_wide(member, self.recipe)
             if curvature:
-                squares = g.float().square()
-                sums.add(f"{member.name}.C_diagonal", squares.sum(0))
-                self.squared_gradients[group.name] = self.squared_gradients.get(group.name, 0) + squares.sum(
-                    1
-                )
+                by_channel, by_token = sums_of_squares(g, 0, 1)
+                sums.add(f"{member.name}.C_diagonal", by_channel)
+                self.squared_gradients[group.name] = self.squared_gradients.get(group.name, 0) + by_token
                 sums.add_gram(f"{member.name}.{'C' if wide else 'M'}", g if wide else pulled_back)
             if kind == "label" and self.recipe.allocation == "first-order":
                 pair = (self._y(member), g) if wide else (pulled_back, self._x(member))
@@ -94,6 +92,6 @@ class StatisticsObserver:
         if len(wide) < len(group.members):
             sums.add_gram("R", x)
         if wide:
-            sums.add("R_diagonal", x.float().square().sum(0))
+            sums.add("R_diagonal", *sums_of_squares(x, 0))
         for member in wide:
             sums.add_gram(f"{member.name}.M", weighted(self._y(member), weights))

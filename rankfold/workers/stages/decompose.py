@@ -1,26 +1,29 @@
 """Decompose: a layer's spectra under the dense model's statistics. Each worker takes whole layers."""
 
 from rankfold.methods import whitening
-from rankfold.storage.store import Artifact
+from rankfold.models.checkpoint import read_ahead
+from rankfold.workers.statistics import Statistics, is_wide
 from rankfold.workers.task import LayerTask
 from rankfold.workers.worker import Worker
 
 
 def decompose_layer(worker: Worker, task: LayerTask) -> None:
-    weights = worker.reader.take()
-    tensors, first_order = {}, task.recipe.allocation == "first-order"
-    for group in task.groups:
-        statistics = task.statistics(worker, group)
+    weights, recipe, spectra, bases = worker.reader.take(), task.recipe, {}, {}
+    keys = [task.statistics_keys[group.name] for group in task.groups]
+    stored = read_ahead(lambda key: worker.store.read(key).tensors if recipe.needs_statistics else None, keys)
+    for group, key, sums in zip(task.groups, keys, stored, strict=True):
+        statistics = Statistics(worker, key, recipe, sums)
         for member in group.members:
             near = statistics.near(member)
-            far = statistics.far(member, task.matrix(member, weights))
-            if task.recipe.sequential and not first_order:
-                tensors[f"{member.name}.sigma"] = whitening.singular_values(near, far)
-                continue
-            tensors[f"{member.name}.sigma"], V = whitening.spectrum(near, far)
-            if first_order:
-                scores = whitening.component_scores(near, V, statistics.cross(member))
-                tensors[f"{member.name}.scores"] = scores
-            if not task.recipe.sequential:
-                tensors[f"{member.name}.V"] = V.float()
-    worker.background.submit(worker.store.write, task.spectrum_key, Artifact(tensors))
+            sigma, V = whitening.spectrum(near, statistics.far(member, task.matrix(member, weights)))
+            spectra[f"{member.name}.sigma"] = sigma
+            if recipe.allocation == "first-order":
+                spectra[f"{member.name}.scores"] = whitening.component_scores(
+                    near, V, statistics.cross(member)
+                )
+            if recipe.keeps_basis:
+                bases[member.name] = whitening.right_basis(is_wide(member, recipe), near, sigma, V).float()
+            elif not recipe.sequential:
+                spectra[f"{member.name}.V"] = V.float()
+    artifacts = {task.basis_key: bases, task.spectrum_key: spectra}
+    worker.publish({key: own for key, own in artifacts.items() if own and not worker.store.has(key)})

@@ -1,7 +1,6 @@
 """The start of a pass: the shard's input to the first layer."""
 
 from rankfold.models.checkpoint import Tensors
-from rankfold.storage.store import Artifact
 from rankfold.workers.finite import is_finite, require_all
 from rankfold.workers.worker import Worker
 
@@ -25,7 +24,7 @@ def embed_images(worker: Worker, side: str, row: int, inputs: Tensors | None, ke
         hidden = model.embed_images(inputs)
         require_all([is_finite(hidden)], "the vision tower's output")
         if key:
-            worker.background.submit(worker.store.write, key, Artifact({"hidden": hidden}))
+            worker.publish({key: {"hidden": hidden}})
     batch = next(batch for batch in worker.batches if row in batch.sequences)
     worker.cache.put(batch.key(0, side), hidden)
 

@@ -5,14 +5,18 @@ Two streams pass through the layers: the dense teacher's, and the student's, whi
 
 from dataclasses import dataclass
 
+from rankfold.methods.team import ALONE
+from rankfold.models.structure import Group
 from rankfold.workers.encoding import Fitted
 from rankfold.workers.publishing import publish_layer, read_fitted, share
+from rankfold.workers.sequential.bases import Bases
 from rankfold.workers.sequential.moments import measure
-from rankfold.workers.sequential.solve import solve
+from rankfold.workers.sequential.solve import Solution, encode, solve
 from rankfold.workers.sequential.solve_tucker import is_tucker, solve_tucker
 from rankfold.workers.sequential.streams import Streams
 from rankfold.workers.sequential.targets import Targets
-from rankfold.workers.stages.refine import Factored, refine
+from rankfold.workers.stages.refine import refine
+from rankfold.workers.sums import Sums
 from rankfold.workers.task import LayerTask
 from rankfold.workers.worker import Worker
 
@@ -31,30 +35,44 @@ def start_streams(worker: Worker, settings: Pass) -> None:
             worker.cache.put((name, batch.sequences), hidden)
 
 
+def _solve_group(
+    worker: Worker, streams: Streams, bases: Bases, group: Group, moments: Sums
+) -> tuple[Fitted, list[Solution]]:
+    """Returns the matrices that this worker owns, as they will be stored, and all that it helped to solve."""
+    task, encoder = streams.task, streams.task.encoder(worker, group)
+    first, statistics = task.groups.index(group), task.statistics(worker, group)
+    if is_tucker(task, group):
+        targets = Targets(task, group, streams.source, moments, ALONE)
+        return solve_tucker(targets, statistics, encoder) if worker.group.owns(first) else Fitted(), []
+    own = [member for number, member in enumerate(group.members, first) if worker.group.owns(number)]
+    together = task.recipe.keeps_basis
+    targets = Targets(task, group, streams.source, moments, worker.group if together else ALONE)
+    solutions, fitted = solve(targets, statistics, bases, list(group.members) if together else own), Fitted()
+    for solution in solutions:
+        if solution.member in own:
+            fitted |= encode(encoder, solution, targets.is_corrected(solution.member))
+    return fitted, solutions
+
+
 def fit_layer(worker: Worker, task: LayerTask, settings: Pass, key: str) -> None:
-    """For each group of projections in turn: measure, reduce, solve, share. Then propagate."""
-    streams, fitted, factored = Streams(worker, task, worker.reader.take()), Fitted(), []
-    for position, group in enumerate(task.groups):
+    """For each group of projections in turn: measure, reduce, solve, share. Then refine, and propagate."""
+    bases, streams = Bases(worker, task), Streams(worker, task, worker.reader.take())
+    fitted, solved = Fitted(), list[Solution]()
+    for group in task.groups:
         moments = measure(worker, streams, group)
         worker.group.all_reduce(moments.flat)
-        targets, own = Targets(worker, streams, group, moments), Fitted()
-        if is_tucker(task, group):
-            own = solve_tucker(targets) if worker.group.owns(position) else own
-        else:
-            for number, member in enumerate(group.members, position):
-                fit, truncation = solve(targets, member) if worker.group.owns(number) else (Fitted(), None)
-                own |= fit
-                if settings.refine and task.choices[member.name].rank:
-                    factored.append(Factored(group, member, worker.group.owner(number), truncation))
-                del truncation
-        del targets, moments
-        fitted |= share(worker, own)
-        streams.install(fitted)
+        with worker.activity.as_one_operation():
+            own, solutions = _solve_group(worker, streams, bases, group, moments)
+            solved += solutions if settings.refine else ()
+            del moments, solutions  # the next group's may be gigabytes
+            fit = share(worker, own)
+        streams.install(fit)
+        fitted |= fit
 
-    if settings.teacher and (task.index < settings.last or factored):
+    if settings.teacher and (task.index < settings.last or settings.refine):
         streams.teacher.advance()
-    if factored:
-        fitted = refine(worker, streams, fitted, factored)
+    if settings.refine:
+        fitted = refine(worker, streams, fitted, solved)
     if worker.group.owns(task.index):
         publish_layer(worker, task, key, fitted)
     if task.index < settings.last:

@@ -9,11 +9,15 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from rankfold.models.checkpoint import Weights
 from rankfold.models.decoding import Decoding, Feed
 from rankfold.workers.finite import is_finite, require_all
 from rankfold.workers.worker import Worker
+
+# Not cuDNN's, which builds a plan for each new shape: the keys grow with every token.
+_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 @dataclass(frozen=True)
@@ -80,7 +84,8 @@ def run(worker: Worker, batch: int, feed: Feed, hidden: Tensor, span: range) -> 
         else worker.model.layer(index, worker.reader.take())
         for index in span
     }
-    output = _decoding(worker, batch, feed).run(feed, layers, hidden.to(worker.device))
+    with sdpa_kernel(_ATTENTION):
+        output = _decoding(worker, batch, feed).run(feed, layers, hidden.to(worker.device))
     return output[:, -1].clone() if span.stop == len(worker.model.templates) else output
 
 

@@ -1,65 +1,75 @@
 """Refine: data-parallel Adam on a fitted layer's factors, toward the teacher's output.
 
-Every worker takes gradients on its own sequences. The worker that fitted a matrix holds its metrics, so it
-also holds its optimiser. The result is kept only if it helps on sequences that it did not see.
+Every worker takes gradients on its own sequences, and steps the components that it holds: its share of every
+matrix where all solved together, or else the whole of those that it solved. The result is kept only if it
+helps on sequences that it did not see.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from itertools import islice
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from rankfold.methods.metric import Metric
 from rankfold.methods.products import linear
 from rankfold.methods.refinement import WhitenedFactor, rate_at
+from rankfold.methods.team import ALONE, rows_of
 from rankfold.models.checkpoint import Weights
 from rankfold.models.structure import Group, Projection
 from rankfold.workers.encoding import Fitted
 from rankfold.workers.publishing import share
-from rankfold.workers.sequential.solve import Truncation
+from rankfold.workers.sequential.solve import Solution
 from rankfold.workers.sequential.streams import Streams
 from rankfold.workers.statistics import has_gap, is_wide, output_damping
-from rankfold.workers.sums import Sums
+from rankfold.workers.sums import Shapes, Sums
 from rankfold.workers.task import LayerTask
 from rankfold.workers.worker import Worker
 
 _STEP_TOKENS = 8192
 
 
-@dataclass(frozen=True)
-class Factored:
-    group: Group
-    member: Projection
-    owner: int
-    truncation: Truncation | None  # on the owner alone
+def _names(member: Projection) -> tuple[str, str]:
+    return f"{member.name}.left.values", f"{member.name}.right.values"
 
-    @property
-    def names(self) -> tuple[str, str]:
-        return f"{self.member.name}.left.values", f"{self.member.name}.right.values"
+
+def step_sequences(samples: int, length: int) -> int:
+    return max(1, min(_STEP_TOKENS // length, samples // 8))
 
 
 def _schedule(task: LayerTask, length: int) -> Iterator[list[int]]:
-    """Each step's sequences."""
-    per_step = max(1, min(_STEP_TOKENS // length, task.samples // 8))
+    """Each step takes one sequence from each stretch of them, so that the workers have equal work."""
+    per_step = step_sequences(task.samples, length)
     generator = np.random.default_rng([task.seed, task.index, 2])
-    queue: list[int] = []
-    for _ in range(task.recipe.refine_steps):
-        if len(queue) < per_step:
-            queue = generator.permutation(task.samples).tolist()
-        yield queue[:per_step]
-        del queue[:per_step]
+
+    def shuffled(stretch: NDArray[np.int64]) -> Iterator[int]:
+        while True:
+            yield from generator.permutation(stretch).tolist()
+
+    stretches = map(shuffled, np.array_split(np.arange(task.samples), per_step))
+    return islice(map(list, zip(*stretches, strict=True)), task.recipe.refine_steps)
 
 
-def _optimizers(worker: Worker, task: LayerTask, matrix: Factored) -> tuple[WhitenedFactor, WhitenedFactor]:
-    truncation, diagonal = matrix.truncation, None
-    assert truncation is not None
-    if task.recipe.output_metric != "none" and not is_wide(matrix.member, task.recipe):
-        diagonal = task.statistics(worker, matrix.group).damped_output_diagonal(matrix.member)
-    return (
-        WhitenedFactor(truncation.left.T, truncation.output_metric, truncation.last_sigma, diagonal),
-        WhitenedFactor(truncation.right, truncation.input_metric, truncation.last_sigma),
+def _optimizers(
+    worker: Worker, task: LayerTask, group: Group, solution: Solution
+) -> tuple[slice, WhitenedFactor, WhitenedFactor]:
+    """This worker's components of a matrix, and what steps them in each factor."""
+    member, statistics, diagonal = solution.member, task.statistics(worker, group), None
+    assert (
+        isinstance(solution.left, Tensor)
+        and isinstance(solution.right, Tensor)
+        and solution.last_sigma is not None
     )
+    wide, sigma = is_wide(member, task.recipe), float(solution.last_sigma)
+    if task.recipe.output_metric != "none" and not wide:
+        diagonal = statistics.damped_output_diagonal(member)
+    own = rows_of(worker.group if task.recipe.keeps_basis else ALONE, len(solution.right))
+    left = WhitenedFactor(
+        solution.left.T[own], statistics.near(member) if wide else Metric(), sigma, diagonal
+    )
+    return own, left, WhitenedFactor(solution.right[own], solution.metric, sigma)
 
 
 def _residual_metric(worker: Worker, task: LayerTask) -> Tensor | None:
@@ -86,53 +96,65 @@ def _errors(
             yield output, distance, distance if metric is None else linear(distance, metric)
 
 
-def _descend(streams: Streams, fitted: Fitted, matrices: list[Factored], metric: Tensor | None) -> Fitted:
-    """Returns this worker's own matrices after the last step."""
-    worker, task, group = streams.worker, streams.task, streams.worker.group
-    ranks = {matrix.member.name: task.choices[matrix.member.name].rank or 0 for matrix in matrices}
-    shapes: dict[int, dict[str, tuple[int, ...]]] = {matrix.owner: {} for matrix in matrices}
-    for matrix in matrices:
-        member, (left, right) = matrix.member, matrix.names
-        shapes[matrix.owner] |= {left: (member.m, ranks[member.name]), right: (ranks[member.name], member.n)}
-    # One buffer of factors and one of gradients for each owner.
-    factors, gradients = ({o: Sums(own, worker.device) for o, own in shapes.items()} for _ in range(2))
-    own = [(matrix, *_optimizers(worker, task, matrix)) for matrix in matrices if matrix.owner == group.id]
-    for matrix, left_factor, right_factor in own:
-        factors[group.id][matrix.names[0]].copy_(left_factor.start.T)
-        factors[group.id][matrix.names[1]].copy_(right_factor.start)
+def _descend(
+    streams: Streams, groups: dict[Projection, Group], solved: list[Solution], metric: Tensor | None
+) -> Sums:
+    """Every factor of the matrices in `groups`, after the last step."""
+    worker, task, shapes = streams.worker, streams.task, Shapes()
+    ranks = {member: task.choices[member.name].rank or 0 for member in groups}
+    for member, rank in ranks.items():
+        shapes |= dict(zip(_names(member), [(member.m, rank), (rank, member.n)], strict=True))
+    factors, gradients = Sums(shapes, worker.device), Sums(shapes, worker.device)
+    held = [
+        (_names(s.member), *_optimizers(worker, task, groups[s.member], s))
+        for s in solved
+        if s.member in groups
+    ]
 
-    blank = {name: value.clone() for part in factors.values() for name, value in part.items()}
-    forms = {name: {"form": "low-rank", "rank": rank} for name, rank in ranks.items()}
-    student = streams.build(fitted | Fitted(Weights(blank, forms)))
-    parameters = {name: student.get_parameter(name).requires_grad_() for name in blank}
+    def gather(values: Iterable[tuple[Tensor, Tensor]]) -> None:
+        """Each worker adds its own components to zeros."""
+        factors.flat.zero_()
+        for ((left, right), own, _, _), (left_values, right_values) in zip(held, values, strict=True):
+            factors[left].T[own], factors[right][own] = left_values, right_values
+        worker.group.all_reduce(factors.flat)
+
+    gather((left.start, right.start) for _, _, left, right in held)
+    forms = {member.name: {"form": "low-rank", "rank": rank} for member, rank in ranks.items()}
+    student = streams.build(Fitted(Weights({name: value.clone() for name, value in factors.items()}, forms)))
+    parameters = {name: student.get_parameter(name).requires_grad_() for name in factors}
     for step, sequences in enumerate(_schedule(task, worker.shape[1])):
-        for owner, part in factors.items():
-            group.broadcast(part.flat, owner)
-            for name, value in part.items():
-                parameters[name].copy_(value).grad = None
+        for name, parameter in parameters.items():
+            parameter.copy_(factors[name]).grad = None
         for output, _, pull in _errors(streams, student, metric, sequences):
             output.backward(pull.to(output.dtype))
-        for owner, part in gradients.items():
-            for name, total in part.items():
-                total.zero_() if (gradient := parameters[name].grad) is None else total.copy_(gradient)
-            group.reduce(part.flat, owner)
+        for name, total in gradients.items():
+            total.zero_() if (gradient := parameters[name].grad) is None else total.copy_(gradient)
+        worker.group.all_reduce(gradients.flat)
         rate = rate_at(step, task.recipe.refine_steps, task.recipe.refine_rate)
-        for matrix, left_factor, right_factor in own:
-            (left, right), values, totals = matrix.names, factors[group.id], gradients[group.id]
-            values[left].copy_(left_factor.step(totals[left].T, rate).T)
-            values[right].copy_(right_factor.step(totals[right], rate))
-
-    refined = Fitted()
-    for matrix, _, _ in own:
-        pair = (factors[group.id][name] for name in matrix.names)
-        refined |= task.encoder(worker, matrix.group).factored(matrix.member, *pair)
-    return refined
+        gather(
+            (left.step(gradients[names[0]].T[own], rate), right.step(gradients[names[1]][own], rate))
+            for names, own, left, right in held
+        )
+    return factors
 
 
-def refine(worker: Worker, streams: Streams, fitted: Fitted, matrices: list[Factored]) -> Fitted:
+def refine(worker: Worker, streams: Streams, fitted: Fitted, solved: list[Solution]) -> Fitted:
     """The teacher must have passed the layer. Returns the better fit, which the student then has."""
-    metric = _residual_metric(worker, streams.task)
-    candidates = [fitted, fitted | share(worker, _descend(streams, fitted, matrices, metric))]
+    task, forms = streams.task, fitted.weights.forms
+    groups = {
+        member: group
+        for group in task.groups
+        for member in group.members
+        if forms.get(member.name, {}).get("form") in ("low-rank", "pivot")
+    }
+    if not groups:
+        return fitted
+    metric, own = _residual_metric(worker, task), Fitted()
+    factors = _descend(streams, groups, solved, metric)
+    for number, (member, group) in enumerate(groups.items()):
+        if worker.group.owns(number):
+            own |= task.encoder(worker, group).factored(member, *map(factors.__getitem__, _names(member)))
+    candidates = [Fitted(), share(worker, own)]
     held_out, errors = (
         list(range(streams.task.samples, worker.shape[0])),
         torch.zeros(2, device=worker.device),
@@ -141,9 +163,8 @@ def refine(worker: Worker, streams: Streams, fitted: Fitted, matrices: list[Fact
         for _, distance, pull in _errors(streams, streams.build(candidate), metric, held_out):
             error += (distance * pull).sum()
     before, after = worker.group.all_reduce(errors).tolist()
-    verdict = Fitted(notes={matrix.member.name: {"refined": after < before} for matrix in matrices})
-    fitted = candidates[after < before] | verdict
-    streams.install(fitted)
+    streams.install(candidates[after < before])
+    verdict = Fitted(notes={member.name: {"refined": after < before} for member in groups})
     for batch in worker.batches:
         streams.student.forget(batch)  # the blocks' outputs that it kept are those of the earlier fit
-    return fitted
+    return fitted | candidates[after < before] | verdict

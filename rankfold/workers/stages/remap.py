@@ -71,7 +71,7 @@ def score_rows(worker: Worker, task: LayerTask, truncated_key: str, key: str) ->
     layer = worker.layer(task.index, weights)
     observer = RowObserver(worker, task, layer, weights)
     sweep.backward(worker, task.index, layer, ["label"], observer)
-    worker.reduce_and_publish(observer.sums, task.index, key, f"layer {task.index}")
+    worker.reduce_and_publish({key: observer.sums}, task.index)
 
 
 def round_rows(worker: Worker, task: LayerTask, truncated_key: str, chosen: Tensors, key: str) -> None:

@@ -1,6 +1,7 @@
 """The forward and backward sweeps over a worker's shard, one layer at a time."""
 
 from collections.abc import Iterator, Sequence
+from itertools import zip_longest
 from typing import Literal, Protocol
 
 import numpy as np
@@ -43,6 +44,15 @@ def take_weights(worker: Worker, index: int, fitted_key: str | None) -> Weights:
     return source | read_fitted(worker, index, fitted_key).weights if fitted_key else source
 
 
+def _with_inputs_ahead(worker: Worker, index: int, side: str = OWN) -> Iterator[Batch]:
+    """The batches. While one is computed, the next one's input to the layer is on its way to the device."""
+    for batch, following in zip_longest(worker.batches, worker.batches[1:]):
+        worker.cache.prefetch(batch.key(index, side))
+        if following:
+            worker.cache.prefetch(following.key(index, side))
+        yield batch
+
+
 def forward(
     worker: Worker,
     index: int,
@@ -53,10 +63,13 @@ def forward(
     model: str = OWN,
 ) -> None:
     """Moves the shard's hidden states through a layer."""
-    fetch = worker.cache.get if keep_input else worker.cache.pop
     checks = []
-    for batch in worker.batches:
-        output = worker.models[model].run(index, layer, fetch(batch.key(index, side)))
+    for batch in _with_inputs_ahead(worker, index, side):
+        key = batch.key(index, side)
+        hidden = worker.cache.get(key) if keep_input else worker.cache.pop(key)
+        output = worker.models[model].run(index, layer, hidden)
+        if keep_input:
+            worker.cache.park(key)
         checks.append(is_finite(output))
         worker.cache.put(batch.key(index + 1, side), output)
         if observer:
@@ -117,7 +130,7 @@ def backward(
 ) -> None:
     """Recomputes the layer from its kept input, and moves every gradient to that input."""
     checks = []
-    for batch in worker.batches:
+    for batch in _with_inputs_ahead(worker, index):
         with torch.enable_grad():
             hidden = worker.cache.pop(batch.key(index)).requires_grad_()
             output = worker.model.run(index, layer, hidden)

@@ -1,0 +1,191 @@
+"""A second moment as a metric: damped, and factorised as LLᵀ.
+
+L is held as column panels, each from its diagonal block down. That takes half the memory of a square, lets
+workers share the factorisation, and turns every triangular solve into plain products.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from rankfold.methods.products import linear, packed_row_starts
+from rankfold.methods.team import ALONE, Team
+
+TINY = 1e-30
+_MOST_PANELS = 32
+
+
+@dataclass(frozen=True)
+class Damping:
+    """A ridge of `strength` times the mean diagonal, or times each channel's own entry; `least` or more."""
+
+    strength: float
+    per_channel: bool = False
+    least: float = TINY
+
+    def ridge(self, diagonal: Tensor) -> Tensor:
+        if not self.per_channel:
+            return (self.strength * diagonal.mean()).clamp_min(self.least).expand_as(diagonal)
+        # The median is zero when most channels are dead.
+        floor = torch.maximum(diagonal.median(), 1e-8 * diagonal.mean())
+        return (self.strength * torch.maximum(diagonal, floor)).clamp_min(self.least)
+
+    def raised(self) -> "Damping":
+        return replace(self, strength=10 * self.strength)
+
+
+@dataclass(frozen=True)
+class Gram:
+    """A symmetric matrix, read from its lower triangle: entry (i, j) is `values[starts[i] + j] / count`."""
+
+    values: Tensor
+    starts: Tensor
+    count: float
+    dtype: torch.dtype
+
+    @classmethod
+    def packed(cls, sums: Tensor, width: int, count: float, dtype: torch.dtype) -> "Gram":
+        return cls(sums, packed_row_starts(width, sums.device), count, dtype)
+
+    @classmethod
+    def dense(cls, matrix: Tensor) -> "Gram":
+        return cls(
+            matrix.flatten(), torch.arange(len(matrix), device=matrix.device) * len(matrix), 1, matrix.dtype
+        )
+
+    def _at(self, places: Tensor) -> Tensor:
+        return self.values.take(places).to(self.dtype).div_(self.count)
+
+    def diagonal(self) -> Tensor:
+        return self._at(self.starts + torch.arange(len(self.starts), device=self.starts.device))
+
+    def block(self, rows: Tensor, columns: Tensor) -> Tensor:
+        # Of an entry and its mirror image, the one below the diagonal lies later.
+        places = self.starts[rows, None] + columns
+        return self._at(torch.maximum(places, rows[:, None] + self.starts[columns], out=places))
+
+
+def _panel_width(width: int, device: str) -> int:
+    narrowest = 128 if device == "cpu" else 512  # a GPU needs large products
+    return max(narrowest, -(-width // (128 * _MOST_PANELS)) * 128)
+
+
+def factor_size(width: int, device: str) -> int:
+    """The values in a metric's panels."""
+    step = _panel_width(width, device)
+    return sum((width - start) * min(step, width - start) for start in range(0, width, step))
+
+
+def _cholesky(gram: Gram, diagonal: Tensor, order: Tensor, team: Team) -> list[Tensor]:
+    """Right-looking, with the panels dealt out in turn. A failure leaves NaNs, which reach the last panel."""
+    width, step = len(order), _panel_width(len(order), order.device.type)
+    starts, panels = range(0, width, step), []
+    for number, start in enumerate(starts):
+        rows, columns = order[start:], order[start : start + step]
+        if number % team.size == team.id:
+            panels.append(gram.block(rows, columns))
+            panels[-1].diagonal().copy_(diagonal[columns])
+        else:
+            panels.append(diagonal.new_empty(len(rows), len(columns)))
+    for number, panel in enumerate(panels):
+        if number % team.size == team.id:
+            top, below = panel[:step], panel[step:]
+            factor, failed = torch.linalg.cholesky_ex(top)
+            top.copy_(factor.where(failed == 0, torch.nan))
+            below.copy_(torch.linalg.solve_triangular(top.T, below, upper=True, left=False))
+        team.broadcast(panel, number % team.size)
+        for later in range(number + 1, len(panels)):
+            if later % team.size == team.id:
+                rest = panel[starts[later] - starts[number] :]
+                panels[later] -= linear(rest, rest[:step])
+    return panels
+
+
+@dataclass(frozen=True)
+class Metric:
+    """Without panels it is the identity. Its methods take matrices whose rows are as wide as the metric."""
+
+    panels: tuple[Tensor, ...] = ()
+    damping: float | None = None
+    diagonal: Tensor | None = None  # damped
+    order: Tensor | None = None  # of the channels in L, where that is not their own
+
+    @classmethod
+    def of(cls, gram: Gram, damping: Damping, team: Team = ALONE, weakest_first: bool = False) -> "Metric":
+        """Raises the damping tenfold until the factorisation succeeds. `gram` must be finite."""
+        diagonal = gram.diagonal()
+        order = (
+            diagonal.argsort(stable=True)
+            if weakest_first
+            else torch.arange(len(diagonal), device=diagonal.device)
+        )
+        while damping.strength < 1e5:
+            damped = diagonal + damping.ridge(diagonal)
+            panels = _cholesky(gram, damped, order, team)
+            if panels[-1].isfinite().all():
+                return cls(tuple(panels), damping.strength, damped, order if weakest_first else None)
+            del panels
+            damping = damping.raised()
+        raise FloatingPointError("a Gram matrix cannot be factorised at any damping")
+
+    def in_float32(self) -> "Metric":
+        return replace(self, panels=tuple(panel.float() for panel in self.panels))
+
+    def blocks(self) -> Iterator[tuple[slice, Tensor, Tensor]]:
+        """Each panel's columns, its diagonal block, and the rows below that."""
+        start = 0
+        for panel in self.panels:
+            width = panel.shape[1]
+            yield slice(start, start + width), panel[:width], panel[width:]
+            start += width
+
+    def _ordered(self, A: Tensor) -> Tensor:
+        """A copy."""
+        return (
+            A.clone(memory_format=torch.contiguous_format)
+            if self.order is None
+            else A.index_select(1, self.order)
+        )
+
+    def _unordered(self, A: Tensor) -> Tensor:
+        return A if self.order is None else A.index_select(1, self.order.argsort())
+
+    def whiten(self, A: Tensor) -> Tensor:
+        """AL, whose Frobenius norm is that of A's rows under the metric."""
+        A = self._ordered(A)
+        for (columns, _, _), panel in zip(self.blocks(), self.panels, strict=True):
+            A[:, columns] = linear(A[:, columns.start :], panel.T)
+        return A
+
+    def colour(self, A: Tensor) -> Tensor:
+        """ALᵀ, the adjoint of `whiten`."""
+        product = torch.zeros_like(A, memory_format=torch.contiguous_format) if self.panels else A
+        for (columns, _, _), panel in zip(self.blocks(), self.panels, strict=True):
+            product[:, columns.start :] += linear(A[:, columns], panel)
+        return self._unordered(product)
+
+    def unwhiten(self, A: Tensor) -> Tensor:
+        """AL⁻¹."""
+        A = A.clone(memory_format=torch.contiguous_format)
+        for columns, top, below in reversed(list(self.blocks())):
+            rest = A[:, columns] - linear(A[:, columns.stop :], below.T)
+            A[:, columns] = torch.linalg.solve_triangular(top, rest, upper=False, left=False)
+        return self._unordered(A)
+
+    def whiten_gradient(self, A: Tensor) -> Tensor:
+        """AL⁻ᵀ, the adjoint of `unwhiten`."""
+        A = self._ordered(A)
+        for columns, top, below in self.blocks():
+            A[:, columns] = torch.linalg.solve_triangular(top.T, A[:, columns], upper=True, left=False)
+            A[:, columns.stop :] -= linear(A[:, columns], below)
+        return A
+
+    def multiply(self, A: Tensor) -> Tensor:
+        """A (LLᵀ)."""
+        return self.colour(self.whiten(A))
+
+    def solve(self, A: Tensor) -> Tensor:
+        """A (LLᵀ)⁻¹."""
+        return self.unwhiten(self.whiten_gradient(A))

@@ -1,0 +1,47 @@
+"""`round_block.plain_loop` as one kernel. Each program keeps the errors of a few rows in registers."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+_ROWS = 32
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def kernel(
+    aims: tl.tensor,
+    errors: tl.tensor,
+    steps: tl.tensor,
+    lowest: tl.tensor,
+    feedback: tl.tensor,
+    top: int,
+    columns: int,
+    rows: int,
+    COLUMNS: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    row, others = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, COLUMNS)
+    inside, made = row < rows, tl.zeros((COLUMNS, ROWS), tl.float32)
+    for turn in range(columns):
+        column = columns - 1 - turn
+        at = column * rows + row
+        shares = tl.load(feedback + column * columns + others, others < columns, 0.0)
+        step, low = tl.load(steps + at, inside, 1.0), tl.load(lowest + at, inside, 0.0)
+        aim = tl.load(aims + at, inside, 0.0) + tl.sum(made * shares[:, None], 0)
+        code = tl.minimum(tl.maximum(tl.floor(aim / step + 0.5), low), low + top)
+        error = tl.load(errors + at, inside, 0.0) - code * step
+        made = tl.where(others[:, None] == column, error[None, :], made)
+        tl.debug_barrier()  # several threads may read an entry that one of them now overwrites
+        tl.store(aims + at, code, inside)
+        tl.store(errors + at, error, inside)
+
+
+def triton_loop(
+    aims: Tensor, errors: Tensor, steps: Tensor, lowest: Tensor, feedback: Tensor, top: int
+) -> None:
+    columns, rows = aims.shape
+    if rows:
+        tile = triton.next_power_of_2(columns), _ROWS
+        kernel[(triton.cdiv(rows, _ROWS),)](
+            aims, errors, steps, lowest, feedback.T.contiguous(), top, columns, rows, *tile
+        )
