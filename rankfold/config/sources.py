@@ -148,20 +148,23 @@ class DataSource(Section):
         """Whether a store or an output lies in this folder."""
         return any(file.name in RESULT_MARKERS for file in _visible(self.location))
 
-    def files(self) -> list[Path]:
-        """The files of a local source, in the order in which they are read."""
+    def matches(self) -> list[Path]:
+        """The files that a local source's path covers, in any format."""
         path = self.location
         if path.is_dir():
-            found = _without_results(_visible(path), path)
-            if self.is_data_set:
-                return found
-        elif path.exists():
+            return _without_results(_visible(path), path)
+        if path.exists():
             return [path]
-        else:
-            matches = sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
-            found = sorted({file for m in matches for file in (_visible(m) if m.is_dir() else [m])})
-            root = next(folder for folder in path.parents if not re.search(r"[*?[]", str(folder)))
-            found = _without_results(found, root)
+        matches = sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
+        found = sorted({file for m in matches for file in (_visible(m) if m.is_dir() else [m])})
+        root = next(folder for folder in path.parents if not re.search(r"[*?[]", str(folder)))
+        return _without_results(found, root)
+
+    def files(self) -> list[Path]:
+        """The files of a local source, in the order in which they are read."""
+        path, found = self.location, self.matches()
+        if self.is_data_set and path.is_dir():
+            return found
         known = [file for file in found if format_of(file) in FORMATS and file.name not in _METADATA]
         if path.is_dir() and not known:
             raise InputError(f"data: the folder {self.path} holds no {', '.join(FORMATS)} file")

@@ -1,13 +1,11 @@
 """`rankfold export`: a compressed checkpoint in another tool's layout, one layer at a time."""
 
-from collections.abc import Callable
-
 from rankfold.config.job_file import checked
 from rankfold.config.section import Location, PathText, Section
 from rankfold.errors import InputError
 from rankfold.models.checkpoint import Checkpoint
-from rankfold.models.convert import ExportFormat, converted
-from rankfold.models.writing import ShardWriter, to_json, total_size
+from rankfold.models.convert import ExportFormat, write_converted
+from rankfold.models.layout_check import check_layout
 from rankfold.reporting.progress import Progress
 from rankfold.storage.disk import naming_full_disk
 from rankfold.storage.locations import check_apart
@@ -31,16 +29,15 @@ def _change_times(checkpoint: Checkpoint) -> list[int]:
     return [path.stat().st_ctime_ns for path in checkpoint.files]
 
 
-def convert(
-    model: str, location: str, make_format: Callable[[Checkpoint], ExportFormat], trust_remote_code: bool
-) -> int:
+def convert(model: str, location: str, layout: type[ExportFormat], trust_remote_code: bool) -> int:
     """Returns the bytes of the tensors written."""
     places = checked(_Places, {"model": model, "output": location})
     checkpoint, output = Checkpoint(places.model, trust_remote_code), Output(places.output)
     if not checkpoint.blueprint.forms:
         raise InputError(f"{model} has no compressed module, so other tools load it as it is")
     _check_output(output, checkpoint)
-    export_format, times = make_format(checkpoint), _change_times(checkpoint)
+    export_format, times = layout(checkpoint), _change_times(checkpoint)
+    check_layout(checkpoint.blueprint, layout)
     with (
         output.exclusive(),
         Progress().bar("export", checkpoint.depth) as advance,
@@ -48,12 +45,7 @@ def convert(
         naming_full_disk(folder),
     ):
         _check_output(output, checkpoint)  # a job may have ended there before we had the lock
-        writer = ShardWriter(folder, checkpoint, hub_names=True)
-        shards = [writer.write_outer(number) for number in range(writer.outer_count)]
-        for index, weights in checkpoint.layers(range(checkpoint.depth)):
-            shards.append(writer.write_layer(index, converted(export_format, index, weights)))
-            advance(f"layer {index}")
-        writer.finish(shards, {"config.json": to_json(export_format.config)})
+        size = write_converted(checkpoint, export_format, folder, advance)
         if _change_times(checkpoint) != times:
             raise InputError(f"model: {model} was written to during the export; wait for its job to end")
-    return total_size(shards)
+    return size

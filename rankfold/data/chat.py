@@ -1,15 +1,12 @@
 """Conversations as text, by the model's own chat template."""
 
 import json
-import logging
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
-from rankfold.data.fields import SIDE_KEYS, Message, listed
+from rankfold.data.fields import CALL_KEYS, SIDE_KEYS, Message, listed
 from rankfold.errors import InputError
-
-log = logging.getLogger(__name__)
 
 _MARKER = "rankfold"
 _TEXT_PARTS = ("text", "input_text", "output_text")
@@ -21,7 +18,9 @@ def is_image(part: Any) -> bool:
 
 
 def _is_result(content: Any) -> bool:
-    return isinstance(content, dict) and content.get("type") not in (*_TEXT_PARTS, *_MEDIA_PARTS)
+    if not isinstance(content, dict) or content.keys() == {"text"}:
+        return False
+    return content.get("type") not in (*_TEXT_PARTS, *_MEDIA_PARTS)
 
 
 def _text_part(text: str) -> Message:
@@ -42,23 +41,44 @@ def _parts(content: Any) -> list[Message]:
     return parts or [_text_part("")]
 
 
+def _other_parts(content: Any) -> list[Message]:
+    parts = [] if _is_result(content) else _parts(content)
+    return [part for part in parts if part != _text_part(part.get("text", ""))]
+
+
+def _unknown_part(part: Message) -> InputError:
+    return InputError(
+        f"the model's chat template takes no part of type {listed([str(part.get('type'))])} with the keys "
+        f"{listed(part)}; write it as {{type: text, text: ...}}"
+    )
+
+
 def _as_string(content: Any) -> str:
     if _is_result(content):
         return json.dumps(content, ensure_ascii=False, default=str)
-    parts = _parts(content)
-    if others := [str(part.get("type")) for part in parts if part != _text_part(part.get("text", ""))]:
-        raise InputError(f"the model's chat template takes no part of type {listed(others)}; use `text`")
-    return "\n".join(part["text"] for part in parts)
+    if others := _other_parts(content):
+        raise _unknown_part(others[0])
+    return "\n".join(part["text"] for part in _parts(content))
+
+
+def _in_content(message: Message, key: str) -> Message:
+    """With the value of `key` as a part of its text: reasoning comes before the text, and calls after it."""
+    if not (value := message.get(key)):
+        return message
+    part = _text_part(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str))
+    content = message["content"]
+    parts = _parts(_as_string(content) if _is_result(content) else content)
+    parts = [other for other in parts if other != _text_part("")]
+    return _without(message, key) | {"content": [*parts, part] if key in CALL_KEYS else [part, *parts]}
+
+
+def _without(message: Message, key: str) -> Message:
+    return {name: value for name, value in message.items() if name != key}
 
 
 class Chat:
     def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer, self._warned = tokenizer, set[str]()
-
-    def _warn(self, unwritten: str) -> None:
-        if unwritten not in self._warned:
-            self._warned.add(unwritten)
-            log.warning("The model's chat template does not write %s", unwritten)
+        self._tokenizer = tokenizer
 
     def _apply(self, messages: list[Message], **options: Any) -> str:
         try:
@@ -91,13 +111,13 @@ class Chat:
         if _is_result(content):
             return content
         parts = _parts(content)
-        if (len(parts) > 1 or parts[0].get("type") != "text") and self._takes_parts:
+        if (len(parts) > 1 or _other_parts(parts)) and self._takes_parts:
             return parts
         text = _as_string(parts)
         return [_text_part(text)] if self._needs_parts else text
 
-    def _check_written(self, messages: list[Message], text: str, **options: Any) -> None:
-        """Templates pass over roles that they do not know, without an error."""
+    def _left_out(self, messages: list[Message], text: str, **options: Any) -> list[int]:
+        """The messages whose text is missing. Templates pass over roles that they do not know."""
         doubtful = {}
         position = 0
         for index, message in enumerate(messages):
@@ -107,32 +127,29 @@ class Chat:
             else:
                 doubtful[index] = f"{_MARKER}{index}x"
         if not doubtful:
-            return
+            return []
         # The template may only have escaped, trimmed or moved them.
         marked = [
             message | {"content": self._content(doubtful[index])} if index in doubtful else message
             for index, message in enumerate(messages)
         ]
         written = self._apply(marked, **options)
-        for index, marker in doubtful.items():
-            if marker in written:
-                continue
-            if messages[index].get("tool_calls"):
-                self._warn("the text of a message that has `tool_calls`")
-            else:
-                raise InputError(
-                    f"the model's chat template leaves out message {index + 1}, whose role is "
-                    f"`{messages[index]['role']}`; give it a role that the model knows, such as `user` or "
-                    "`assistant`, or remove it"
-                )
+        return [index for index, marker in doubtful.items() if marker not in written]
 
-    def _warn_of_unwritten(self, messages: list[Message], text: str, **options: Any) -> None:
-        for key in SIDE_KEYS:
-            if f"`{key}`" not in self._warned and any(message.get(key) for message in messages):
-                bare = [{name: value for name, value in m.items() if name != key} for m in messages]
-                with suppress(InputError):
-                    if self._apply(bare, **options) == text:
-                        self._warn(f"`{key}`")
+    def _ignores(self, key: str, messages: list[Message], text: str, **options: Any) -> bool:
+        if any(message.get(key) for message in messages):
+            with suppress(InputError):
+                return self._apply([_without(message, key) for message in messages], **options) == text
+        return False
+
+    def _check_parts(self, messages: list[Message], text: str, **options: Any) -> None:
+        """A template that takes parts passes over those of a kind that it does not know."""
+        for index, message in enumerate(messages):
+            for part in _other_parts(message["content"]):
+                blanked = [_text_part("") if other is part else other for other in message["content"]]
+                changed = [*messages[:index], message | {"content": blanked}, *messages[index + 1 :]]
+                if self._apply(changed, **options).split() == text.split():
+                    raise _unknown_part(part)
 
     def _with_strings(self, messages: list[Message], **options: Any) -> list[Message]:
         """A template may take parts from some roles only, and only some turn a tool's result into JSON."""
@@ -149,6 +166,21 @@ class Chat:
         messages = [message | {"content": self._content(message.get("content"))} for message in messages]
         messages = self._with_strings(messages, **options)
         text = self._apply(messages, **options)
-        self._check_written(messages, text, **options)
-        self._warn_of_unwritten(messages, text, **options)
+        self._check_parts(messages, text, **options)
+        for key in SIDE_KEYS:
+            if self._ignores(key, messages, text, **options):
+                return self.render([_in_content(message, key) for message in messages], **options)
+        for index in self._left_out(messages, text, **options):
+            message = messages[index]
+            if not message.get("tool_calls"):
+                raise InputError(
+                    f"the model's chat template leaves out message {index + 1}, whose role is "
+                    f"`{message['role']}`; give it a role that the model knows, such as `user` or "
+                    "`assistant`, or remove it"
+                )
+            if _as_string(message["content"]).strip():
+                # Some templates write either a turn's calls or its text.
+                calls = {"role": message["role"], "content": "", "tool_calls": message["tool_calls"]}
+                turns = [_without(message, "tool_calls"), calls]
+                return self.render([*messages[:index], *turns, *messages[index + 1 :]], **options)
         return text

@@ -116,7 +116,10 @@ class Corpus:
         plain, tally = sum(map(is_plain, self.files)), self.rows.tally
         kinds = [f"{len(self.files):,} files"] if len(self.files) > 1 else []
         kinds += ["plain text"] if plain else []
-        return ", ".join(kinds + ([str(tally)] if not plain or plain < len(self.files) else []))
+        kinds += [str(tally)] if not plain or plain < len(self.files) else []
+        others = sorted(set(self.source.matches()) - set(self.files)) if self.files else []
+        unread = f"; other files, not read: {len(others):,}, such as `{others[0].name}`" if others else ""
+        return ", ".join(kinds) + unread
 
     def __iter__(self) -> Iterator[str]:
         self.rows.tally = Tally()

@@ -26,7 +26,8 @@ COLUMN_NAME = re.compile(r"[\w.-]{1,40}( \w{1,20})?")
 _ROLES = {"human": "user", "gpt": "assistant"}
 _CONTENT_KEYS = ("content", "text", "value")
 # Parts of a turn that are not its text, and that a template may or may not write.
-SIDE_KEYS = ("tool_calls", "function_call", "reasoning_content", "reasoning", "thinking")
+CALL_KEYS = ("tool_calls", "function_call")
+SIDE_KEYS = (*CALL_KEYS, "reasoning_content", "reasoning", "thinking")
 _NUMBER = re.compile(r"[\W\d_]*(\d[eETZ][\W\d]*Z?)?")
 
 

@@ -120,6 +120,8 @@ class RowReader:
     def _render(self, messages: list[Message], row: Row) -> str:
         self.has_chat = True
         tools = parsed(row.get("tools"))
+        if tools and "tools" not in str(self._tokenizer.chat_template):
+            self.tally.unread["tools"] = None
         return self._chat.render(messages, tools=tools if tools and isinstance(tools, list) else None)
 
     def _read_column(self, row: Row, column: str) -> tuple[list[str], str | LongText]:
@@ -205,16 +207,24 @@ class RowReader:
         text = spilled(text) if isinstance(text, str) else text
         return cleaned(text) if isinstance(text, str) else text
 
-    def _check_words(self, first: Sequence[Row]) -> None:
-        """A column may have a text's name and hold ids, counts or flags."""
+    def _check_words(self, batch: Sequence[Row], first: bool) -> None:
+        """A column may have a text's name and hold ids, counts or flags.
+
+        Further down, a run of these is refused only if it is long, and its rows have prose elsewhere.
+        """
         by_column = defaultdict(list)
-        for row in [] if self._column else first:
-            if (filled := self._filled(row)) and not isinstance(row[filled[0]], list):
+        for row in [] if self._column else batch:
+            if (
+                (first or len(row) > 1)
+                and (filled := self._filled(row))
+                and not isinstance(row[filled[0]], list)
+            ):
                 by_column[filled[0]].append(row)
         for column, rows in by_column.items():
-            numbers = sum(not has_words(row[column]) for row in rows)
+            judged = first and len(rows) >= _ROWS_TO_JUDGE
+            numbers = sum(not has_words(row[column]) for row in rows) if judged else 0
             outdone = sum(not has_prose(row[column]) and has_prose(dict(row)) for row in rows)
-            if max(numbers if len(rows) >= _ROWS_TO_JUDGE else 0, outdone) > 0.75 * len(rows):
+            if max(numbers, outdone) > 0.75 * (len(rows) if first else BATCH_ROWS):
                 raise InputError(
                     f"the column `{column}` holds numbers or labels, such as `{str(rows[0][column])[:40]}`. "
                     f"The columns are {listed(rows[0])}; {_NAME_ONE}"
@@ -224,9 +234,9 @@ class RowReader:
         """One for each row."""
         other, settled, found, names, number = None, False, not self._column, dict[str, None](), 0
         while batch := list(islice(rows, BATCH_ROWS)):
-            if not settled and any(is_filled(cell) for row in batch for cell in row.values()):
+            if first := not settled and any(is_filled(cell) for row in batch for cell in row.values()):
                 other, settled = self.other_column(batch), True
-                self._check_words(batch)
+            self._check_words(batch, first)
             if not found:
                 found, names = any(map(self.known, batch)), names | dict.fromkeys(chain(*batch))
                 if not found and number >= _ROWS_TO_FIND_COLUMN:

@@ -29,6 +29,7 @@ WHOLE_CHARACTERS = 12 << 20
 # Twice what English takes, so that an excerpt nearly always fills a window.
 _CHARACTERS_PER_TOKEN = 8
 _SHOWN_CHARACTERS = 300
+_SETTINGS_FILES = ("config.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 _TOKENIZER_FILES = ("tokenizer.json", "tekken.json", "*.model", "*.tiktoken", "vocab.*")
 
 
@@ -59,6 +60,11 @@ def _load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
         raise
     except Exception as error:  # tokenizers raises a bare Exception for a damaged file
         cause = f"{str(error).strip() or type(error).__name__}; if the file is damaged, fetch it again"
+    for path in (folder / name for name in _SETTINGS_FILES if (folder / name).exists()):
+        try:
+            json.loads(path.read_text(encoding="utf-8"))
+        except ValueError as error:
+            raise InputError(f"model: cannot read {path}: {error}; mend it, or fetch it again") from None
     if found := sorted(path.name for pattern in _TOKENIZER_FILES for path in folder.glob(pattern)):
         raise InputError(f"model: cannot load the tokenizer in {folder} from {', '.join(found)}: {cause}")
     raise InputError(

@@ -17,6 +17,7 @@ from rankfold.config.sources import HELD_OUT_WINDOWS, SELF, WeightedSource
 from rankfold.data.reader import Reader
 from rankfold.data.sequences import Sequences
 from rankfold.data.text import Text, log_source
+from rankfold.data.tokenizer_check import check_copied_files
 from rankfold.errors import InputError
 from rankfold.models.checkpoint import Checkpoint
 from rankfold.models.structure import Structure
@@ -131,6 +132,7 @@ def load_windows(
     calibration = job.calibration
     drawn_length = window_length("calibration.length", calibration.length, structure)
     reader = Reader(checkpoint, job.trust_remote_code)
+    check_copied_files(checkpoint, reader.text.tokenizer, job.trust_remote_code)
     text, evaluation, spare, length = reader.text, {}, 0, drawn_length
     if job.evaluation is not None:
         length = window_length("evaluation.length", job.evaluation.length or drawn_length, structure)

@@ -23,6 +23,7 @@ from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 from rankfold.errors import InputError
+from rankfold.models.files import INDEX
 from rankfold.models.runtime.rankfold_forms import Spec
 from rankfold.models.runtime.rankfold_model import check_format
 
@@ -69,6 +70,12 @@ class Blueprint:
         if description:
             config.pop("auto_map", None)
             config |= description["source"]
+        weights = config.pop("transformers_weights", None)  # an output's shards have other names
+        if weights not in (None, "model.safetensors", INDEX):
+            raise InputError(
+                f"model: its config.json takes the weights from `{weights}`; rename that file to "
+                f"model.safetensors or {INDEX}, and remove `transformers_weights`"
+            )
         own_code = "AutoModelForCausalLM" in (config.get("auto_map") or {})
         if config.get("model_type") not in CONFIG_MAPPING_NAMES and not (own_code and trust_remote_code):
             remedy = (
@@ -134,7 +141,14 @@ class Blueprint:
                     f"model: transformers cannot build its config.json: {cause(error)}"
                 ) from None
         _keep_in_float32(model, dtype)
+        for part in (model, model.base_model):
+            # No window is padded, though one may start or end with the padding token's id.
+            part.warn_if_padding_and_no_attention_mask = _no_warning
         return model.eval().requires_grad_(False)
+
+
+def _no_warning(*args: Any) -> None:
+    pass
 
 
 def _keep_in_float32(model: PreTrainedModel, dtype: torch.dtype) -> None:

@@ -1,6 +1,8 @@
 """A compressed checkpoint's layers in layouts that other tools already read."""
 
-from typing import Any, Protocol
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, ClassVar, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -17,17 +19,25 @@ from rankfold.models.runtime.rankfold_packing import pack_bits
 from rankfold.models.streaming import StreamedModel, fill_constants
 from rankfold.models.structure import find_structure
 from rankfold.models.tensor_files import Header
+from rankfold.models.writing import ShardWriter, to_json, total_size
 
 
 class ExportFormat(Protocol):
+    option: ClassVar[str]
+    loader: ClassVar[str]  # the package that reads it
+    width_multiple: ClassVar[int]  # of a compressed module's inputs
     config: dict[str, Any]
+
+    def __init__(self, checkpoint: Checkpoint) -> None: ...
 
     def replace(self, index: int, weights: Weights) -> Tensors:
         """New tensors for the layer's compressed modules, but for their biases."""
 
 
-class DenseFormat:
+class DenseFormat(ExportFormat):
     """Every form multiplied out, so the checkpoint is as large as its source."""
+
+    option, loader, width_multiple = "--dense", "transformers", 1
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.config = checkpoint.blueprint.config
@@ -98,8 +108,10 @@ def _check_loader(model: PreTrainedModel, forms: dict[str, Spec], names: Names) 
         raise refuse("it initialises the float weights of projections, which that layout lacks") from None
 
 
-class CompressedTensorsFormat:
+class CompressedTensorsFormat(ExportFormat):
     """The `pack-quantized` layout. It stores signed codes plus 8, which are ours as they stand."""
+
+    option, loader, width_multiple = "--compressed-tensors", "compressed_tensors", INT4_GROUP
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         model, forms = checkpoint.blueprint.skeleton(), checkpoint.blueprint.forms
@@ -151,8 +163,21 @@ class CompressedTensorsFormat:
         return tensors
 
 
-def converted(layout: ExportFormat, index: int, weights: Weights) -> Tensors:
+def _converted(layout: ExportFormat, index: int, weights: Weights) -> Tensors:
     inside = tuple(f"{name}." for name in weights.forms)
     biases = {f"{name}.bias" for name in weights.forms}
     kept = {name: t for name, t in weights.tensors.items() if name in biases or not name.startswith(inside)}
     return kept | layout.replace(index, weights)
+
+
+def write_converted(
+    checkpoint: Checkpoint, layout: ExportFormat, folder: Path, advance: Callable[[str], None]
+) -> int:
+    """Returns the bytes of the tensors written."""
+    writer = ShardWriter(folder, checkpoint, hub_names=True)
+    shards = [writer.write_outer(number) for number in range(writer.outer_count)]
+    for index, weights in checkpoint.layers(range(checkpoint.depth)):
+        shards.append(writer.write_layer(index, _converted(layout, index, weights)))
+        advance(f"layer {index}")
+    writer.finish(shards, {"config.json": to_json(layout.config)})
+    return total_size(shards)

@@ -16,18 +16,33 @@ from rankfold.models.runtime.rankfold_model import ENTRY
 INDEX = "model.safetensors.index.json"
 # What a checkpoint carries besides its weights and config.json. Other files may be private, so they stay.
 _COMPANIONS = (
-    *("*tokenizer*.json", "*tokens*.json", "*tekken*.json", "*.tokenizer", "tokenizer.model.*"),
+    *("*tokenizer*.json", "*tekken*.json", "*.tokenizer", "tokenizer.model.*"),
     *("*.model", "*.tiktoken", "*.spm", "vocab.*", "*vocab*.json", "merges.txt", "bpe.codes", "dict.txt"),
     *("byte_maps.json", "emoji.json", "normalizer.json", "word_pronunciation.json", "word_shape.json"),
-    *("*processor*.json", "*_config.json", "*.jinja", "chat_template.json"),
+    *("*processor*.json", "generation_config.json", "*.jinja", "chat_template.json"),
+    *("special_tokens*.json", "added_tokens*.json"),
     *("LICEN[SC]E*", "NOTICE*", "USE_POLICY*"),
 )
+_OWN_CODE = ("*.py", "*_config.json")  # and the settings that it may read
 # A processor keeps further templates and tokenizers in folders.
 _FOLDERS = ("additional_chat_templates", "*_tokenizer")
 _RUNTIME = (f"{ENTRY}.py", "rankfold_*.py")
 _PICKLES = ("*model*.bin", "*model*.pt", "*.pth")
 _WEIGHTS = (*_PICKLES, "*.safetensors", "*.index.json", "*.gguf")
 _DESCRIPTIONS = ("config.json", "README.md", "report.*", "rankfold*.json", ".*")
+# What training runs and model pages leave beside a model, and no tokenizer reads.
+_BYSTANDERS = (
+    *(
+        "training_args.bin",
+        "optimizer.*",
+        "scheduler.pt",
+        "trainer_*",
+        "*results.json",
+        "checkpoint-*",
+        "runs",
+    ),
+    *("*.md", "*.png", "*.jpg", "*.pdf", "*.h5", "*.msgpack", "*.ot", "*.tflite", "*onnx", "original"),
+)
 _QUOTED_FILE = re.compile(rb"""["'](\w[\w.-]*\.[A-Za-z]\w*)["']""")
 
 
@@ -41,7 +56,7 @@ class ModelFiles:
         self.on_hub = not Path(name).expanduser().is_dir()
         self.commit: str | None = None
         if self.on_hub:
-            patterns = ["config.json", INDEX, "*.py", *_COMPANIONS, *(f"{name}/*" for name in _FOLDERS)]
+            patterns = ["config.json", INDEX, *_OWN_CODE, *_COMPANIONS, *(f"{name}/*" for name in _FOLDERS)]
             self.folder = hub.download(name, revision, patterns)
             self.commit = self.folder.name  # later downloads keep to it, even if the branch moves
             if absent := [file for file in self._named_by_code if not (self.folder / file).exists()]:
@@ -50,6 +65,18 @@ class ModelFiles:
             raise InputError(f"revision: it is for a model on the hub, and {name} is a folder; remove it")
         else:
             self.folder = Path(name).expanduser().resolve()
+            self._refuse_broken_links()
+
+    def _refuse_broken_links(self) -> None:
+        """A copy of a folder in the hub's cache holds only links."""
+        for path in sorted(self.folder.iterdir()):
+            if not path.exists() and _matches(
+                path.name, (*_COMPANIONS, "config.json", "model*.safetensors*")
+            ):
+                raise InputError(
+                    f"model: {path} is a link to a file that is missing; copy the model with `cp -rL`, "
+                    "or fetch it again"
+                )
 
     def refuse_adapter(self) -> None:
         if (self.folder / "adapter_config.json").exists():
@@ -74,7 +101,8 @@ class ModelFiles:
 
     def companions(self, with_code: bool) -> dict[str, Path]:
         """Tokenizer, processor, generation and licence files, by their names in the folder."""
-        named = self._named_by_code | {path.name for path in self._code() if with_code}
+        own = [*self._code(), *self.folder.glob("*_config.json")] if with_code else []
+        named = self._named_by_code | {path.name for path in own}
         paths = [
             path for path in self.folder.iterdir() if path.name in named or _matches(path.name, _COMPANIONS)
         ]
@@ -88,6 +116,13 @@ class ModelFiles:
         return [
             name for name in names if name not in used and not _matches(name, (*_DESCRIPTIONS, *_RUNTIME))
         ]
+
+    def doubtful(self, with_code: bool) -> list[str]:
+        """Files and folders that are not carried over, though a tokenizer or processor may read them."""
+        copied = {name.partition("/")[0] for name in self.companions(with_code)}
+        harmless = (*_WEIGHTS, *_DESCRIPTIONS, *_RUNTIME, *_BYSTANDERS)
+        names = (path.name for path in sorted(self.folder.iterdir()))
+        return [name for name in names if name not in copied and not _matches(name, harmless)]
 
     def _weight_names(self) -> list[str]:
         if (self.folder / "model.safetensors").exists() or not (self.folder / INDEX).exists():

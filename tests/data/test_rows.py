@@ -104,8 +104,30 @@ def test_an_array_of_chats_may_have_tool_calls_and_names(logged):
     expected = f'{WRITTEN}\n\nadd<user>Why so?<assistant>add<tool add>{{"sum": 3}}'
     assert read("a.json", json.dumps(rows, indent=2), TOOLS) == expected
     assert not logged.messages
-    assert read("a.json", template=ADDED).endswith('<assistant><tool>{"sum": 3}')
-    assert logged.messages == ["The model's chat template does not write `tool_calls`"]
+    assert read("a.json", template=ADDED).endswith(
+        '<assistant>[{"function": {"name": "add"}}]<tool>{"sum": 3}'
+    )
+
+
+@pytest.mark.parametrize("template", [STRINGS, PARTS])
+def test_calls_and_reasoning_that_the_template_ignores_join_the_text(template):
+    turn = CHAT[1] | {"reasoning_content": "Because.", "function_call": {"name": "é"}}
+    text = read("a.jsonl", as_jsonl([{"messages": [CHAT[0], turn]}]), template)
+    assert text.replace("\n", "") == '<user>Why so?<assistant>Because.None{"name": "é"}'
+
+
+def test_a_template_that_writes_calls_or_text_gets_a_turn_for_each():
+    template = STRINGS.replace("m.content", "m.tool_calls[0].name if m.tool_calls else m.content")
+    turn = CHAT[1] | {"tool_calls": [{"name": "add"}]}
+    assert read("a.jsonl", as_jsonl([{"messages": [CHAT[0], turn]}]), template) == WRITTEN + "<assistant>add"
+
+
+@pytest.mark.parametrize("template", [STRINGS, PARTS])
+@pytest.mark.parametrize("part", [{"type": "thinking", "thinking": "b"}, {"type": "text", "value": "b"}])
+def test_a_part_that_the_template_does_not_write_is_refused(template, part):
+    rows = [{"messages": [CHAT[0] | {"content": [part, {"type": "text", "text": "a"}]}]}]
+    with pytest.raises(InputError, match=f"row 1: .* takes no part of type `{part['type']}`"):
+        read("a.jsonl", as_jsonl(rows), template)
 
 
 def test_a_turn_that_the_template_passes_over_is_refused_and_one_that_it_escapes_is_not():
@@ -252,3 +274,23 @@ def test_a_tokenizer_that_is_only_tekken_json_reads_text(tmp_path):
     save("tekken.json", json.dumps({"config": config, "vocab": vocabulary, "special_tokens": special}))
     text = Text(tmp_path, False)
     assert text.decode(text.first_windows(save("a.txt", "one two"), 7, 1)[0]) == "one two"
+
+
+@pytest.mark.parametrize("cell", [7, "html"])
+def test_numbers_or_labels_further_down_are_refused_and_a_few_are_not(cell):
+    odd = {"text": cell, "body": "c d"}
+    with pytest.raises(InputError, match="`text` holds numbers or labels"):
+        read("a.jsonl", as_jsonl([{"text": "a b"}] * 100 + [odd] * 200))
+    assert read("a.jsonl", as_jsonl([{"text": "a b"}] * 64 + [odd] * 3)).endswith(
+        f"a b\n\n{cell}" + f"\n\n{cell}" * 2
+    )
+
+
+def test_the_summary_names_files_and_tools_that_are_not_read():
+    chat = [CHAT[0] | {"content": {"text": "Why so?"}}, CHAT[1]]
+    save("a.jsonl", as_jsonl([{"messages": chat, "tools": [{"name": "add"}]}]))
+    save("b.md", "c d")
+    (tokenizer := make_tokenizer()).chat_template = STRINGS
+    corpus = Corpus(DataSource(path="."), tokenizer, ("train",))
+    assert "".join(corpus) == WRITTEN
+    assert corpus.summary().endswith("not read: `tools`; other files, not read: 1, such as `b.md`")

@@ -1,12 +1,14 @@
 import pytest
 import torch
 from support.any_model import save_any
+from support.random_forms import INT4, dense, save_compressed
 from support.tiny import logits_of, save_model, shard_bytes, tensors_of
 from transformers import AutoModelForCausalLM
 from typer.testing import CliRunner
 
 import rankfold
 from rankfold.cli import app
+from rankfold.models.convert import CompressedTensorsFormat, DenseFormat
 
 
 def export(*args):
@@ -90,3 +92,22 @@ def test_compressed_tensors_of_a_vision_model_loads_as_its_language_model_alone(
     torch.testing.assert_close(
         logits_of(alone), logits_of(rankfold.load(tmp_path / "out")), atol=1e-3, rtol=1e-3
     )
+
+
+@pytest.mark.parametrize("layout", [DenseFormat, CompressedTensorsFormat])
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [(lambda t: -t if t.is_floating_point() else t, "gives other logits"), (lambda t: t[:1], "")],
+    ids=["values", "shape"],
+)
+def test_a_layout_that_loads_wrongly_is_refused_before_it_is_written(
+    tmp_path, monkeypatch, layout, damage, cause
+):
+    source, replace = save_compressed(tmp_path / "out", dense(INT4), intermediate_size=64), layout.replace
+    monkeypatch.setattr(
+        layout, "replace", lambda *args: {name: damage(t) for name, t in replace(*args).items()}
+    )
+    result = export(source, tmp_path / "new", layout.option)
+    assert result.exit_code == 2 and cause in result.stderr
+    assert result.stderr.startswith(f"error: model: rankfold cannot export `llama` with {layout.option}")
+    assert not (tmp_path / "new").exists()

@@ -6,10 +6,11 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from transformers import AutoConfig
+from support.tiny import save_model
+from transformers import AutoConfig, modeling_utils
 
 import rankfold
-from rankfold.models import self_check
+from rankfold.models import random_reference, self_check
 from rankfold.models.blueprint import Blueprint
 from rankfold.models.writing import describing_files
 
@@ -23,8 +24,8 @@ def full_size(family, **settings):
     ["llama", "qwen3", "qwen3_5_text", "opt", "gptj", "gpt2", "phi3", "gemma2", "mixtral", "granite"],
 )
 def test_a_full_size_config_shrinks_and_passes(family, monkeypatch):
-    monkeypatch.setattr(self_check, "_MOST_PARAMETERS", 5e6)
-    monkeypatch.setattr(self_check, "_MOST_IN_FIRST_LAYERS", 0)
+    monkeypatch.setattr(random_reference, "_MOST_PARAMETERS", 5e6)
+    monkeypatch.setattr(random_reference, "_MOST_IN_FIRST_LAYERS", 0)
     self_check.check_streaming(full_size(family, num_hidden_layers=4), export=True)
 
 
@@ -73,12 +74,12 @@ def test_plan_checks_a_real_config_with_all_its_layers_and_allocates_none(family
 
 
 def test_a_config_that_does_not_shrink_is_checked_on_its_first_layers(monkeypatch):
-    monkeypatch.setattr(self_check, "shrunken_configs", lambda config: [config | {"hidden_size": 7}])
+    monkeypatch.setattr(random_reference, "shrunken_configs", lambda config: [config | {"hidden_size": 7}])
     monkeypatch.setattr(self_check, "_check_export", mock.Mock(wraps=self_check._check_export))
     self_check.check_streaming(full_size("llama", hidden_size=96, num_attention_heads=3), export=True)
     checked = self_check._check_export.call_args.args[0].model.config
     assert (checked.hidden_size, checked.num_hidden_layers) == (96, 4)
-    monkeypatch.setattr(self_check, "_MOST_IN_FIRST_LAYERS", 1000)
+    monkeypatch.setattr(random_reference, "_MOST_IN_FIRST_LAYERS", 1000)
     with pytest.raises(rankfold.InputError, match="it cannot be checked"):
         self_check.check_streaming(full_size("llama", hidden_size=192, num_attention_heads=3))
 
@@ -94,7 +95,7 @@ def test_an_export_that_loads_wrongly_is_refused(monkeypatch):
         code = files["rankfold_model.py"].replace(b"def initialize_weights", b"def unused")
         return files | {"rankfold_model.py": code}
 
-    monkeypatch.setattr(self_check, "describing_files", without_the_fix)
+    monkeypatch.setattr(random_reference, "describing_files", without_the_fix)
     with pytest.raises(
         rankfold.InputError, match="cannot compress `falcon_h1`: its export gives other logits"
     ):
@@ -109,3 +110,10 @@ def test_the_check_leaves_no_trace(tmp_path, monkeypatch, capfd):
     assert (set(cache.rglob("*")), list(tmp_path.iterdir())) == (before, [])
     assert torch.equal(torch.get_rng_state(), state)
     assert capfd.readouterr() == ("", "")
+
+
+def test_a_window_that_starts_with_the_padding_id_draws_no_warning(job, tmp_path, monkeypatch):
+    model = save_model(tmp_path / "model", "gpt2", pad_token_id=0)
+    monkeypatch.setattr(modeling_utils.logger, "warning_once", warn := mock.Mock())
+    rankfold.plan(job(model=model))
+    assert not [call for call in warn.call_args_list if "attention_mask" in call.args[0]]

@@ -163,15 +163,17 @@ def test_a_tekken_tokenizer_is_carried_over_and_private_files_are_not(job, tmp_p
         ],
     }
     (model / "tekken.json").write_text(json.dumps(tekken))
-    (model / "hf_token.json").write_text("{}")
+    private = ["hf_token.json", "tokens.json", "wandb_config.json"]
+    for name in private:
+        (model / name).write_text("{}")
     (model / "qformer_tokenizer").mkdir()
     (model / "qformer_tokenizer" / "vocab.txt").write_text("a")
     rankfold.run(job(model=model, method="svd"))
     assert ids_of(tmp_path / "out") == ids_of(model)
     assert len(set(ids_of(model))) > 10
     assert (tmp_path / "out" / "qformer_tokenizer" / "vocab.txt").read_text() == "a"
-    assert not (tmp_path / "out" / "hf_token.json").exists()
-    assert Checkpoint(str(model)).source.left_behind(False) == ["hf_token.json"]
+    assert not any((tmp_path / "out" / name).exists() for name in private)
+    assert Checkpoint(str(model)).source.left_behind(False) == private
 
 
 def test_a_tokenizer_with_its_own_code_keeps_that_and_the_files_it_names(job, model, tmp_path):
@@ -194,3 +196,52 @@ def test_a_tokenizer_with_its_own_code_keeps_that_and_the_files_it_names(job, mo
     )
     assert ids_of(tmp_path / "out") == ids_of(tmp_path / "dense") == make_tokenizer()(words(20)).input_ids
     assert [path.name for path in (tmp_path / "dense").glob("*.py")] == ["tokenization_own.py"]
+
+
+@pytest.mark.parametrize(
+    ("without", "cause"), [("pass", "its tokenizer gives other ids"), ("raise KeyError", "does not load")]
+)
+def test_a_tokenizer_that_needs_a_file_which_is_not_copied_is_refused(job, model, tmp_path, without, cause):
+    (model / "words.1").write_text("w1 w2")
+    (model / "tokenization_own.py").write_text(
+        "from pathlib import Path\nfrom transformers import PreTrainedTokenizerFast\n\n"
+        "class Own(PreTrainedTokenizerFast):\n"
+        "    def __init__(self, **kwargs):\n"
+        "        super().__init__(**kwargs)\n"
+        "        if not self.add_tokens([p.read_text() for p in Path(self.name_or_path).glob('words.*')]):\n"
+        f"            {without}\n"
+    )
+    auto_map = {"AutoTokenizer": [None, "tokenization_own.Own"]}
+    edit_json(model / "tokenizer_config.json", tokenizer_class="Own", auto_map=auto_map)
+    with pytest.raises(rankfold.InputError, match=rf"would not get `words\.1` .*{cause}"):
+        rankfold.run(job(model=model, trust_remote_code=True))
+    assert not (tmp_path / "out").exists()
+
+
+def test_what_training_leaves_behind_costs_no_second_tokenizer(model):
+    for name in ("trainer_state.json", "training_args.bin", "pytorch_model.bin", "README.md", "notes.txt"):
+        (model / name).write_text("{}")
+    assert Checkpoint(str(model)).source.doubtful(False) == ["notes.txt"]
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "tokenizer_config.json", "config.json"])
+def test_a_broken_link_is_named(job, model, name):
+    (model / name).unlink()
+    (model / name).symlink_to("../../blobs/0")
+    with pytest.raises(rankfold.InputError, match=f"/{name} is a link to a file that is missing"):
+        rankfold.run(job(model=model))
+
+
+def test_damaged_tokenizer_settings_are_named(job, model):
+    (model / "tokenizer_config.json").write_text('{"bos_token": ')
+    with pytest.raises(rankfold.InputError, match=r"cannot read \S*tokenizer_config\.json"):
+        rankfold.run(job(model=model))
+
+
+def test_a_config_that_names_its_weights_is_followed_or_refused(job, model, tmp_path):
+    edit_json(model / "config.json", transformers_weights="tuned.safetensors")
+    with pytest.raises(rankfold.InputError, match=r"takes the weights from `tuned\.safetensors`"):
+        rankfold.run(job(model=model))
+    edit_json(model / "config.json", transformers_weights="model.safetensors")
+    rankfold.run(job(model=model, method="svd"))
+    assert logits_of(rankfold.load(tmp_path / "out")).isfinite().all()

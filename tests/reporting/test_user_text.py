@@ -50,6 +50,21 @@ def test_a_password_is_refused_and_not_repeated(job, tmp_path, monkeypatch, args
     assert len(list(tmp_path.iterdir())) == 2
 
 
+@pytest.mark.parametrize(
+    "args",
+    [
+        ["export", "a", "b", URL],
+        [URL],
+        [f"--{CODES}"],
+        ["schema", URL + CODES],
+    ],
+)
+def test_usage_errors_hide_passwords_and_escape_codes(args):
+    result = CliRunner().invoke(app, args, color=True)
+    assert result.exit_code == 2 and ("https://***@host/path" in result.stderr or r"a\x1b" in result.stderr)
+    assert "hunter" not in result.output and "\x1b" not in result.output
+
+
 def test_python_callers_see_no_password_either(job):
     with pytest.raises(ValueError, match="credentials go in the environment") as refusal:
         rankfold.Job(**job(store=URL))

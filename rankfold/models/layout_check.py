@@ -1,0 +1,59 @@
+"""Tries a layout of `rankfold export` on a shrunken copy of the model, and loads what comes out."""
+
+import io
+import tempfile
+from collections.abc import Container
+from contextlib import redirect_stderr
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+from transformers.pytorch_utils import Conv1D
+
+from rankfold.errors import InputError
+from rankfold.models.blueprint import Blueprint
+from rankfold.models.checkpoint import Checkpoint, Tensors
+from rankfold.models.convert import ExportFormat, write_converted
+from rankfold.models.random_reference import Fault, Reference, blaming, random_reference, trial
+from rankfold.models.runtime.rankfold_forms import projection_shape
+from rankfold.models.runtime.rankfold_matrices import Int4Matrix
+
+
+def _save_rounded(reference: Reference, targets: Container[str], multiple: int, folder: Path) -> None:
+    """Gives `targets` random int4 weights, which every layout holds, where their width is a `multiple`."""
+    forms, factors = {}, Tensors()
+    for name, module in reference.model.named_modules():
+        if name in targets and (shape := projection_shape(module)) and not shape[1] % multiple:
+            matrix = Int4Matrix(*shape, torch.float32)
+            matrix.get_buffer("codes").random_(256)
+            matrix.zeros.random_(6, 10)
+            matrix.scales.uniform_(0.1, 0.3).mul_(shape[1] ** -0.5)
+            module.weight.copy_(matrix.dense().T if isinstance(module, Conv1D) else matrix.dense())
+            forms[name] = {"form": "dense", "matrix": {"type": "int4"}}
+            factors |= matrix.state_dict(prefix=f"{name}.matrix.")
+    reference.save(folder, forms, factors)
+
+
+def check_layout(blueprint: Blueprint, layout: type[ExportFormat]) -> None:
+    """`blueprint` is the compressed model's. Without the layout's loader, there is nothing to try."""
+    if not find_spec(layout.loader):
+        return
+    # compressed-tensors draws progress bars of its own.
+    with trial(), redirect_stderr(io.StringIO()), tempfile.TemporaryDirectory() as scratch:
+        source, exported = Path(scratch, "source"), Path(scratch, "exported")
+        source.mkdir()
+        exported.mkdir()
+        try:
+            reference = random_reference(blueprint)
+            with blaming("a shrunken copy does not load in that layout"):
+                _save_rounded(reference, blueprint.forms, layout.width_multiple, source)
+                checkpoint = Checkpoint(str(source), trust_remote_code=bool(blueprint.code))
+                if not checkpoint.blueprint.forms:
+                    return  # no target is wide enough in the copy
+                write_converted(checkpoint, layout(checkpoint), exported, lambda _: None)
+                reference.compare_loaded(type(reference.model), exported)
+        except Fault as fault:
+            raise InputError(
+                f"model: rankfold cannot export `{blueprint.config['model_type']}` with {layout.option}: "
+                f"{fault}; use the job's output as it is, or try the other layout"
+            ) from None
