@@ -9,8 +9,10 @@ import torch
 from support.any_model import make_any
 from support.tiny import VOCABULARY, logits_of, make_tokenizer, save_model, words
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM, PreTrainedModel
+from typer.testing import CliRunner
 
 import rankfold
+from rankfold.cli import app
 from rankfold.models.checkpoint import Checkpoint
 from rankfold.models.structure import find_structure
 
@@ -93,3 +95,7 @@ def test_a_model_with_its_own_code_is_checked_and_loads(job, tmp_path):
     loaded = AutoModelForCausalLM.from_pretrained(report.output, trust_remote_code=True)
     assert type(loaded).__name__ == "RankfoldOwnModel"
     assert torch.equal(logits_of(loaded), logits_of(rankfold.load(report.output, trust_remote_code=True)))
+    args = ["export", report.output, str(tmp_path / "dense"), "--dense", "--trust-remote-code"]
+    assert CliRunner().invoke(app, args).exit_code == 0
+    dense = AutoModelForCausalLM.from_pretrained(tmp_path / "dense", trust_remote_code=True)
+    torch.testing.assert_close(logits_of(dense), logits_of(loaded), atol=1e-4, rtol=1e-4)

@@ -8,11 +8,14 @@ import pytest
 import torch
 from safetensors.torch import save_file
 from support.tiny import edit_weights, logits_of, make_model, make_tokenizer, save_model, tensors_of, words
+from support.tiny_vision import save_vision_model
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 from typer.testing import CliRunner
 
 import rankfold
 from rankfold.cli import app
+from rankfold.data.tokenizer_check import check_copied_files
+from rankfold.models import files
 from rankfold.models.checkpoint import Checkpoint
 
 EXPERTS = {"num_experts_per_tok": 2, "num_local_experts": 4}
@@ -245,3 +248,13 @@ def test_a_config_that_names_its_weights_is_followed_or_refused(job, model, tmp_
     edit_json(model / "config.json", transformers_weights="model.safetensors")
     rankfold.run(job(model=model, method="svd"))
     assert logits_of(rankfold.load(tmp_path / "out")).isfinite().all()
+
+
+def test_a_processor_is_checked_on_the_copied_files(tmp_path, monkeypatch):
+    save_vision_model(tmp_path, "llava")
+    (tmp_path / "notes.txt").touch()
+    checkpoint, tokenizer = Checkpoint(str(tmp_path)), AutoTokenizer.from_pretrained(tmp_path)
+    check_copied_files(checkpoint, tokenizer, False)
+    monkeypatch.setattr(files, "_COMPANIONS", ("tokenizer*.json", "*.jinja"))
+    with pytest.raises(rankfold.InputError, match=r"would not get .*processor_config\.json.* does not load"):
+        check_copied_files(checkpoint, tokenizer, False)
