@@ -1,7 +1,8 @@
 """Every figure that has a target on one H100, then every method and precision in process and on a Ray actor.
 
 The weights are random, and only a few layers are run; see `scale`. It needs no network, and about 40 GB of
-disk. --toy runs the same cases on a small model, on any device, where the figures mean nothing.
+disk. --essentials keeps to what should fit into ten minutes. --toy runs the same cases on a small model, on
+any device, where the figures mean nothing.
 """
 
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from benchmarks.jobs import EVERY_VARIANT, stage_rows, usage_cells
 from benchmarks.scale import at_depths, run_synthetic, slope, stage_slopes, summary
 from benchmarks.synthetic import Synthetic
 
-DEVICE_CAP, HOST_CAP = 24 * 10**9, 32 * 10**9
+DEVICE_CAP, HOST_CAP = 22 * 10**9, 32 * 10**9
 
 
 def further_share(results):
@@ -38,28 +39,32 @@ class Goal:
     most: dict  # of each figure
     device_cap: int | None = None
     host_cap: int | None = None
+    essential: bool = False
+    deep: bool = False  # with the recomputing and the moves to the host of the whole model
 
     @property
     def label(self):
         caps = ", device cap" * bool(self.device_cap) + ", host cap" * bool(self.host_cap)
-        return f"{self.shape}, {self.variant}{caps}"
+        return f"{self.shape}, {self.variant}{caps}" + ", as if deep" * self.deep
 
 
 GOALS = [
+    Goal("qwen3-32b", "auto", {SECONDS: 9.5, STATISTICS: 1.5}, essential=True, deep=True),
+    Goal("llama-7b", "auto", {SECONDS: 6}, essential=True),
+    Goal("llama-7b", "auto+int4@0.22", {SECONDS: 7}, essential=True),
+    Goal("llama-7b", "io-svd", {SECONDS: 4.9, FURTHER: 0.25}, essential=True),
     Goal("llama-7b", "svd-llm", {SECONDS: 3.2}),
-    Goal("llama-7b", "io-svd", {SECONDS: 4.9, FURTHER: 0.25}),
-    Goal("llama-7b", "auto", {SECONDS: 7.3}),
-    Goal("llama-7b", "auto+int4", {SECONDS: 10}),
     Goal("llama-7b", "ftc", {SECONDS: 16}),
-    Goal("qwen3-32b", "auto", {SECONDS: 14, STATISTICS: 1.5}),
-    Goal("qwen3-32b", "auto", {DEVICE: DEVICE_CAP / 1e9}, DEVICE_CAP),
-    # With the whole GPU, a few layers' activations would never reach the host.
+    Goal("qwen3-32b", "auto+int4@0.22", {DEVICE: DEVICE_CAP / 1e9}, DEVICE_CAP),
     Goal("qwen3-32b", "auto", {DEVICE: DEVICE_CAP / 1e9, HOST: HOST_CAP / 1e9}, DEVICE_CAP, HOST_CAP),
 ]
+# One and two segments of the stride that the whole Qwen3-32B gets on an H100.
+DEEP_LAYERS = (3, 6)
 
 
 def add_options(parser):
     parser.add_argument("--toy", action="store_true")
+    parser.add_argument("--essentials", action="store_true")
     parser.add_argument("--layers", nargs=2, type=int, default=[2, 4], help="the two depths")
 
 
@@ -72,16 +77,20 @@ def _verdicts(goal, results):
 
 def _run_goals(bench, options):
     verdicts, rows, slopes = [], [], []
-    for goal in GOALS:
+    for goal in (goal for goal in GOALS if goal.essential or not options.essentials):
         shape, *sizes = ("small", 4, 32) if options.toy else (goal.shape, 256, 2048)
         results = at_depths(
             bench,
             goal.label,
-            [Synthetic(bench.work, shape, layers, *sizes) for layers in options.layers],
+            [
+                Synthetic(bench.work, shape, layers, *sizes)
+                for layers in (DEEP_LAYERS if goal.deep else options.layers)
+            ],
             goal.variant,
             further=FURTHER in goal.most,
             device_cap=goal.device_cap if torch.cuda.is_available() else None,
             host_cap=goal.host_cap,
+            stride=DEEP_LAYERS[0] if goal.deep else None,
         )
         verdicts += _verdicts(goal, results)
         rows += [summary(goal.label, goal.shape, results)] if results else []
@@ -109,4 +118,5 @@ def run(bench, options):
     if not (options.toy or torch.cuda.is_available()):
         raise SystemExit("this machine has no GPU; --toy runs the same cases at a size that a CPU can take")
     _run_goals(bench, options)
-    _run_every_variant(bench, options)
+    if not options.essentials:
+        _run_every_variant(bench, options)

@@ -1,7 +1,7 @@
 """One compression job, timed from reading the weights to the exported files, in a fresh store."""
 
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from unittest.mock import patch
 
@@ -9,7 +9,9 @@ import torch
 
 import rankfold
 from benchmarks.harness import gigabytes
+from rankfold.cluster import engine
 from rankfold.config.recipe import METHODS
+from rankfold.workers.activations import Activations
 
 VARIANT_HELP = "METHOD[+PRECISION][+refine][@KEEP], such as auto+int4@0.22; keep is 0.6 unless given"
 # The integer precisions get budgets at which they must truncate as well.
@@ -55,13 +57,33 @@ def _timed(job):
     return report, time.perf_counter() - started
 
 
-def time_job(job, folder, further=False, device_cap=None, one_actor=False):
+@contextmanager
+def _as_if_deep(stride):
+    """A few layers would all fit on the device. As in a deep model, only every `stride`-th input is kept, and
+    all of those but the latest segment's go to the host."""
+    park = Activations.park
+
+    def park_and_move(cache, key):
+        park(cache, key)
+        _, index, sequences = key
+        earlier = (key[0], index - stride, sequences)
+        if index % stride == 0 and earlier in cache and cache._device.type == "cuda":
+            cache._evict("cuda", ["cpu"])
+
+    with (
+        patch.object(engine, "choose_stride", lambda *_: stride),
+        patch.object(Activations, "park", park_and_move),
+    ):
+        yield
+
+
+def time_job(job, folder, further=False, one_actor=False, stride=None):
     """`one_actor` puts a lone worker, which would run in process, on a private Ray cluster."""
     folder, cluster, peaks = Path(folder), job.get("cluster", {}), []
     job = job | {"output": str(folder / "output"), "store": str(folder / "store")}
-    if device_cap:
-        torch.cuda.set_per_process_memory_fraction(device_cap / torch.cuda.mem_get_info()[1])
     with ExitStack() as stack:
+        if stride:
+            stack.enter_context(_as_if_deep(stride))
         if one_actor:
             job["cluster"] = cluster | {"workers": 1, "address": "local"}
         if on_ray := one_actor or cluster.get("workers", 1) > 1:

@@ -4,7 +4,6 @@ With two depths, the time of a layer is the slope between them, which leaves out
 the start. The whole model's time is extrapolated along that slope.
 """
 
-import torch
 from pydantic import ByteSize, TypeAdapter
 
 from benchmarks.harness import gigabytes
@@ -25,11 +24,16 @@ def add_options(parser):
     add("--length", type=int, default=2048)
     add("--workers", type=int, default=1)
     add("--host-cap", type=byte_size, help="the job's cluster.memory, such as 32GB")
-    add("--device-cap", type=byte_size, help="enforced by torch's allocator; needs a GPU and one worker")
+    add("--device-cap", type=byte_size, help="the job's cluster.device_memory")
 
 
-def run_synthetic(bench, name, subject, variant, workers=1, host_cap=None, **settings):
-    cluster = {"workers": workers, "memory": host_cap, "scratch": str(bench.scratch)}
+def run_synthetic(bench, name, subject, variant, workers=1, host_cap=None, device_cap=None, **settings):
+    cluster = {
+        "workers": workers,
+        "memory": host_cap,
+        "device_memory": device_cap,
+        "scratch": str(bench.scratch),
+    }
     job = subject.job | variant_fields(variant) | {"cluster": cluster}
     return run_job(bench, name, job, subject.make, **settings)
 
@@ -71,8 +75,6 @@ def stage_slopes(label, results):
 
 
 def run(bench, options):
-    if options.device_cap and (options.workers > 1 or not torch.cuda.is_available()):
-        raise SystemExit("--device-cap needs a GPU and one worker")
     shape, sizes = options.shape, (options.samples, options.length)
     subjects = [Synthetic(bench.work, shape, layers, *sizes) for layers in options.layers]
     settings = {name: getattr(options, name) for name in ("workers", "host_cap", "device_cap")}

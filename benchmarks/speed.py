@@ -12,7 +12,14 @@ import torch
 from benchmarks.jobs import FURTHER_KEEP, VARIANT_HELP, run_job, stage_rows, usage_cells, variant_fields
 
 # On a CPU, with the default model and protocol.
-MOST_FORWARDS = {"svd-llm": 3, "io-svd": 6.5, "ftc": 8, "auto": 9}
+MOST_FORWARDS = {
+    "svd-llm": 3,
+    "io-svd": 5.8,
+    "ftc": 8,
+    "auto": 6,
+    "svd+int4@0.285": 1.75,
+    "auto+int4@0.285": 6.5,
+}
 MOST_FOR_TWO_WORKERS = 1.25
 
 
