@@ -8,7 +8,7 @@ demo: .venv/installed
 	$(BIN)/rankfold run configs/quickstart.yaml
 	$(BIN)/rankfold generate out/quickstart --prompt "What is the capital of France?"
 
-test: .venv/installed-dev
+test: .venv/installed-dev .venv/triton
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -32,3 +32,8 @@ $(BIN)/python:
 .venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(PIP) --editable ".[dev]"
 	touch $@ .venv/installed
+
+# For the tests of the rounding kernel. It stands apart, as torch would import it into every process.
+.venv/triton: constraints.txt | $(BIN)/python
+	$(PIP) --upgrade --no-deps --target $@ "triton; sys_platform == 'linux'"
+	mkdir -p $@ && touch $@

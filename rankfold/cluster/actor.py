@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,11 @@ from torch import Tensor
 
 from rankfold.cluster.pool import MakeWorker, Step
 from rankfold.workers.activity import Pulse
+from rankfold.workers.device_errors import device_errors
 
 
 def _to_arrays(tensor: Tensor) -> tuple[np.ndarray[Any, Any], str]:
-    raw = tensor.detach().cpu()
+    raw = tensor.detach()
     return (raw.view(torch.uint16) if raw.dtype == torch.bfloat16 else raw).numpy(), str(raw.dtype)
 
 
@@ -27,6 +29,13 @@ def _from_arrays(packed: tuple[np.ndarray[Any, Any], str]) -> Tensor:
 def send_tensors_as_arrays() -> None:
     """Ray shares numpy arrays without a copy, and pickles tensors 25 times slower."""
     ray.util.register_serializer(Tensor, serializer=_to_arrays, deserializer=_from_arrays)
+
+
+@dataclass(frozen=True)
+class Earlier:
+    """Another step's result. Were Ray to wait for it, it would hold back the pulses too."""
+
+    reference: Any
 
 
 @ray.remote(concurrency_groups={"watch": 1})
@@ -45,7 +54,11 @@ class Actor:
         torch.set_num_threads(count)
 
     def run(self, step: Step, *args: Any) -> Any:
-        return self._worker(step, *args)
+        result = self._worker(
+            step, *(ray.get(arg.reference) if isinstance(arg, Earlier) else arg for arg in args)
+        )
+        with device_errors():  # a kernel's failure may show only at this copy
+            return result.cpu() if isinstance(result, Tensor) else result
 
     @ray.method(concurrency_group="watch")  # type: ignore[untyped-decorator]
     def pulse(self) -> Pulse:

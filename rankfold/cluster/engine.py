@@ -1,5 +1,6 @@
 """Runs stages on a group of workers. Any failure ends the group, and a new one goes on from the store."""
 
+import gc
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,7 +15,13 @@ from rankfold.cluster.pool import Pool
 from rankfold.cluster.start import make_pool
 from rankfold.config.job import Cluster
 from rankfold.data.sequences import Sequences
-from rankfold.errors import DamagedArtifactError, DeviceMemoryError, InputError, WorkerLostError
+from rankfold.errors import (
+    DamagedArtifactError,
+    DeviceMemoryError,
+    InputError,
+    RankfoldError,
+    WorkerLostError,
+)
 from rankfold.models.checkpoint import Checkpoint
 from rankfold.planning.memory import WorkerResources, Workload, choose_limits, choose_stride, compute_dtype
 from rankfold.reporting.progress import Progress
@@ -123,7 +130,7 @@ class Engine:
                 stored, before = self._finished_work(), stored
                 retries = retries + 1 if stored == before else 1
                 if retries > _RETRIES_WITHOUT_PROGRESS:
-                    raise type(error)(f"{error}; {retries} tries in a row got no further") from None
+                    raise RankfoldError(f"{error}; {retries} tries in a row got no further") from None
                 # Its traceback would keep the failed step's tensors alive.
                 failure = type(error)(*error.args)
 
@@ -137,6 +144,7 @@ class Engine:
         log.warning("%s; %s", error, "halving the micro-batch" if short else "going on from the store")
         if self._pool:
             self._end_group()
+            gc.collect()  # a streamed model refers to itself, and in this process may hold the head
             self._group()  # by which time the old workers have ended, and publish nothing more
         if isinstance(error, DamagedArtifactError) and self.store:
             log.warning("%d damaged artifacts will be computed again", len(self.store.discard_damaged()))

@@ -46,7 +46,7 @@ class Feeder:
         for worker, request in requests.items():
             checkpoint, sees = self._opened[request.part.checkpoint]
             if not (sees[worker] or request in supplies):
-                supplies[request] = self._pool.share(ByteLayout(checkpoint, request).read_own())
+                supplies[request] = self._pool.supply(ByteLayout(checkpoint, request).read_own())
             calls.append((worker, request, None if sees[worker] else supplies[request]))
         return calls
 

@@ -3,7 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
+
 from rankfold.cluster.pool import Handle, MakeWorker, Pool, Step
+from rankfold.errors import RankfoldError, WorkerLostError
 from rankfold.workers.worker import Worker
 
 
@@ -15,6 +18,13 @@ class InProcessPool(Pool):
 
     def start(self) -> None:
         self._worker = self._make_worker(self.device)
+        try:
+            self.run(lambda worker: torch.ones(1, device=worker.device).item())
+        except WorkerLostError as error:  # some CUDA errors last as long as the process
+            raise RankfoldError(
+                f"{error}. This process cannot use it again. The same command resumes the job, and with "
+                "`cluster.address: local` a failed worker is replaced"
+            ) from None
         # As before any work: pages that an earlier worker touched are not lost to this one.
         self.hosts = self.hosts or self.run(Worker.host)
 
@@ -27,11 +37,8 @@ class InProcessPool(Pool):
         assert self._worker is not None
         return self._worker(step, *args)
 
-    def share(self, value: Any) -> Callable[[], Any]:
+    def supply(self, value: Any) -> Callable[[], Any]:
         return lambda: value
-
-    def wait(self, handle: Handle) -> None:
-        pass
 
     def fetch(self, handles: Sequence[Handle]) -> list[Any]:
         return list(handles)

@@ -45,12 +45,8 @@ class Pool(ABC):
     def call(self, worker: int, step: Step, *args: Any) -> Handle: ...
 
     @abstractmethod
-    def share(self, value: Any) -> Callable[[], Any]:
+    def supply(self, value: Any) -> Callable[[], Any]:
         """A function by which a worker gets `value`, when it wants it."""
-
-    @abstractmethod
-    def wait(self, handle: Handle) -> None:
-        """Until that step has ended, without fetching its result."""
 
     @abstractmethod
     def fetch(self, handles: Sequence[Handle]) -> list[Any]:

@@ -14,7 +14,7 @@ import ray
 import torch
 from ray.exceptions import ObjectLostError, RayActorError, RayError, RayTaskError
 
-from rankfold.cluster.actor import Actor, send_tensors_as_arrays
+from rankfold.cluster.actor import Actor, Earlier, send_tensors_as_arrays
 from rankfold.cluster.pool import Handle, MakeWorker, Pool, Step
 from rankfold.cluster.ray_session import ray_session
 from rankfold.cluster.watchdog import Watchdog
@@ -135,16 +135,18 @@ class RayPool(Pool):
             self.stop()
 
     def call(self, worker: int, step: Step, *args: Any) -> Handle:
-        return self._actors[worker].run.remote(step, *args)
+        return self._actors[worker].run.remote(
+            step, *(Earlier(arg) if isinstance(arg, ray.ObjectRef) else arg for arg in args)
+        )
 
-    def share(self, value: Any) -> Callable[[], Any]:
+    def supply(self, value: Any) -> Callable[[], Any]:
         return partial(_get, ray.put(value))
 
     def _as_they_end(self, handles: Sequence[Handle]) -> Iterator[Handle]:
         pending, asked = list(handles), list[Handle]()
         self._watchdog.restart(time.monotonic())
         while pending:
-            ended, pending = ray.wait(pending, timeout=_PULSE_SECONDS, fetch_local=False)
+            ended, pending = ray.wait(pending, timeout=_PULSE_SECONDS)
             yield from ended
             if ended:
                 self._watchdog.restart(time.monotonic())
@@ -155,9 +157,6 @@ class RayPool(Pool):
                 if len(answered) < len(asked):
                     continue
             asked = [actor.pulse.remote() for actor in self._actors]
-
-    def wait(self, handle: Handle) -> None:
-        list(self._as_they_end([handle]))
 
     def fetch(self, handles: Sequence[Handle]) -> list[Any]:
         results = {handle: _get(handle) for handle in self._as_they_end(handles)}

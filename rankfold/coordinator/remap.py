@@ -13,7 +13,7 @@ from rankfold.coordinator.sweeps import run_sweep
 from rankfold.methods.int8 import Candidates, choose_rows
 from rankfold.models.checkpoint import Tensors
 from rankfold.planning.plan import Budget
-from rankfold.workers.stages.remap import FactorRows, round_rows, rows_of, score_rows
+from rankfold.workers.stages.remap import FactorRows, factor_rows, round_rows, score_rows
 from rankfold.workers.task import Choice
 
 
@@ -42,7 +42,7 @@ def remap(context: Context, budget: Budget, choices: dict[str, Choice], staging:
     for index, task in tasks.items():
         scores = context.store.read(score_keys[index]).tensors if loss_aware else {}
         for member in (member for group in task.groups for member in group.members):
-            for rows in rows_of(member, task.choices[member.name].rank):
+            for rows in factor_rows(member, task.choices[member.name].rank):
                 saved = max(rows.width * (value_bytes - 1) - value_bytes, 1e-9)
                 priorities = (
                     scores[rows.tensor].abs() / saved

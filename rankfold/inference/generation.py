@@ -116,12 +116,12 @@ def _next_tokens(
             run = list(indices)
             for part in [range(run[0], run[-1] + 1)] if held else [range(i, i + 1) for i in run]:
                 if not held:
-                    pool.wait(hidden)  # or the whole model would queue up in memory
+                    pool.fetch([hidden])  # or the whole model would queue up in memory
                     next(streamed)
                 hidden = pool.call(worker, stage.run, batch.number, feed, hidden, part)
     last = len(placement.spans) - 1
     if outer_streamed:
-        pool.wait(hidden)
+        pool.fetch([hidden])
         feeder.request(checkpoint.head(), last)
     return pool.call(
         last, stage.choose, hidden, outer_streamed, sampling, batch.draws[batch.rows, batch.step]

@@ -92,7 +92,7 @@ def place(engine: Engine, workload: Workload, demand: Demand) -> Placement:
         )
         for index in range(checkpoint.depth)
     ]
-    outer = [_loaded_bytes(workload, checkpoint.outer_names()) * (r in (0, count - 1)) for r in range(count)]
+    outer = [_loaded_bytes(workload, checkpoint.outer_names()) * (w in (0, count - 1)) for w in range(count)]
     wanted = max(1, min(demand.sequences, _MOST_ROWS[engine.pool.device] * count) >> halvings)
 
     per_row = [_row_bytes(workload, demand, span) for span in spans]
@@ -115,9 +115,9 @@ def place(engine: Engine, workload: Workload, demand: Demand) -> Placement:
         rooms.append((room - _working(workload, demand, tokens, logit_rows)) / 2**halvings)
 
     def rows_beside(weights: list[int]) -> int:
-        return min(wanted, *(int((rooms[r] - weights[r]) // per_row[r]) for r in range(count)))
+        return min(wanted, *(int((rooms[w] - weights[w]) // per_row[w]) for w in range(count)))
 
-    rows = rows_beside([outer[r] + sum(layers[index] for index in spans[r]) for r in range(count)])
+    rows = rows_beside([outer[w] + sum(layers[index] for index in spans[w]) for w in range(count)])
     if rows >= min(wanted, _FEWEST_RESIDENT_ROWS):
         batches = min(count, rows)
         size = -(-rows // batches) if rows == demand.sequences else rows // batches
@@ -125,18 +125,18 @@ def place(engine: Engine, workload: Workload, demand: Demand) -> Placement:
 
     rows = rows_beside([0] * count)
     if rows < 1 and cap and engine.pool.device == "cpu":
-        needed = cap + max(per_row[r] - rooms[r] for r in range(count))
+        needed = cap + max(per_row[w] - rooms[w] for w in range(count))
         raise InputError(
             f"memory: {show_bytes(cap)} is too little to generate {workload.length} tokens with this model; "
             f"allow at least {show_bytes(1.02 * needed)}"
         )
     rows = max(1, rows)
-    left = [rooms[r] - rows * per_row[r] for r in range(count)]
-    outer_held = all(outer[r] <= left[r] for r in range(count))
+    left = [rooms[w] - rows * per_row[w] for w in range(count)]
+    outer_held = all(outer[w] <= left[w] for w in range(count))
     held = {
         index
-        for r, span in enumerate(spans)
+        for w, span in enumerate(spans)
         for index, total in zip(span, accumulate(layers[index] for index in span), strict=True)
-        if total + outer_held * outer[r] <= left[r]
+        if total + outer_held * outer[w] <= left[w]
     }
     return Placement(spans, limits, held, outer_held, rows, 1)

@@ -11,7 +11,7 @@ _STORE_TEXT = 4000
 
 def stored_targets(plan: Plan, budget: Budget) -> int:
     """Where the budget has room for every matrix at full rank, the output is smaller than asked."""
-    return min(budget.size, sum(plan.encoding.dense(member.m, member.n) for member in plan.matrices.values()))
+    return min(budget.size, plan.untruncated_bytes)
 
 
 def statistics_bytes(plan: Plan) -> int:

@@ -14,6 +14,7 @@ from rankfold.models.checkpoint import Checkpoint
 from rankfold.models.structure import Group, Structure
 from rankfold.workers.host import Host
 from rankfold.workers.sequential.moments import is_anchored, is_corrected, moment_shapes
+from rankfold.workers.stages.refine import step_sequences
 from rankfold.workers.stages.sweep import gradient_kinds
 from rankfold.workers.statistics import is_wide, solve_dtype, statistics_shapes
 from rankfold.workers.sums import sums_bytes
@@ -66,6 +67,7 @@ class Workload:
     precision: Precision = "source"
     refine: bool = False
     sequences: int = 0  # that calibrate
+    kept: float = 1  # the largest share of the targets' values that a budget leaves
 
     @property
     def extra_backward(self) -> bool:
@@ -166,9 +168,26 @@ class Workload:
         peak = max(self._solving(group, recipe) for groups in set(self.targets) for group in groups)
         return peak + (2 * self._layer() if recipe.sequential else self.sums())
 
+    def refining(self, tokens: int) -> int:
+        if not self.refine:
+            return 0
+        groups = max(self.targets, key=lambda groups: sum(m.m * m.n for g in groups for m in g.members))
+        # Plain factors have up to half as many values again as the pivot form that the budget is for.
+        factors = int(
+            1.5 * self.kept * sum(member.m * member.n for group in groups for member in group.members)
+        )
+        metrics = sum(factor_size(group.n, "cuda") for group in groups) + 2 * self.structure.width**2
+        # The start, the current values, the increments, two gradients and Adam's two moments are in float32.
+        held = (
+            4 * (7 * factors + metrics) + (2 * factors + 2 * self.structure.layer_values) * self.value_bytes
+        )
+        return (
+            held + min(tokens, step_sequences(self.sequences, self.length) * self.length) * self.per_token()
+        )
+
     def working(self, tokens: int, rows: int) -> int:
         """The most that any step needs where it computes."""
-        return max(self.sweeping(tokens), self.at_the_head(rows), self.solving())
+        return max(self.sweeping(tokens), self.at_the_head(rows), self.solving(), self.refining(tokens))
 
     def boundary(self, sequences: int) -> int:
         """One hidden state of a shard."""
@@ -189,7 +208,7 @@ def choose_limits(
     on_device = USABLE * host.device_memory - workload.stored_layer
     room = on_device if device == "cuda" else allowance - LIBRARIES - SLACK - workload.reading()
     tokens, rows = _MICRO_BATCH_TOKENS[device], _LOGIT_ROWS[device]
-    while tokens > workload.length and workload.sweeping(tokens) > room:
+    while tokens > workload.length and max(workload.sweeping(tokens), workload.refining(tokens)) > room:
         tokens //= 2
     while rows > 16 and workload.at_the_head(rows) > room:
         rows //= 2

@@ -131,6 +131,10 @@ class Plan:
         }
         return {name: by_shape[member.m, member.n] for name, member in self.matrices.items()}
 
+    @cached_property
+    def untruncated_bytes(self) -> int:
+        return sum(self.encoding.dense(member.m, member.n) for member in self.matrices.values())
+
     def workload(self, dtype: torch.dtype) -> Workload:
         return Workload(
             self.checkpoint,
@@ -142,6 +146,7 @@ class Plan:
             self.job.precision,
             self.job.refine,
             self.job.calibration.samples,
+            min(1, max(map(self.truncation_bytes, self.budgets)) / self.untruncated_bytes),
         )
 
     def is_tucker(self, group: Group) -> bool:

@@ -10,11 +10,12 @@ import psutil
 from rankfold.workers.collectives import Collectives
 from rankfold.workers.fast_linear import FastLinear
 
+_BUSY_BYTES = 1 << 18  # between two pulses; an idle Ray worker logs a few hundred
+
 
 @dataclass(frozen=True)
 class Pulse:
-    operations: int  # of torch and of the group, begun so far
-    megabytes: int  # read from files and written to them
+    operations: int  # of torch, of the group and on files, so far
     computing: bool  # inside an operation on a CPU, which may take many minutes but does end
 
 
@@ -24,6 +25,7 @@ class Activity(FastLinear):
     def __init__(self, group: Collectives) -> None:
         super().__init__()
         self._group, self._operations, self._inside = group, 0, False
+        self._file_bytes, self._busy_pulses = 0, 0
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -47,6 +49,7 @@ class Activity(FastLinear):
 
     def pulse(self) -> Pulse:
         files, group = psutil.Process().io_counters() if psutil.LINUX else None, self._group
-        megabytes = (files.read_chars + files.write_chars) >> 20 if files else 0
+        before, self._file_bytes = self._file_bytes, files.read_chars + files.write_chars if files else 0
+        self._busy_pulses += self._file_bytes - before > _BUSY_BYTES
         computing = self._inside and group.device.type == "cpu" and not group.waiting
-        return Pulse(self._operations + group.meetings, megabytes, computing)
+        return Pulse(self._operations + group.meetings + self._busy_pulses, computing)

@@ -54,7 +54,7 @@ class Collectives:
                 rank=worker_id,
                 world_size=len(nodes),
                 timeout=PATIENCE,
-                device_id=torch.device("cuda", torch.cuda.current_device()) if cuda else None,
+                device_id=self.device if cuda else None,
             )
             if len(set(nodes)) > 1:
                 members = [node_peers(nodes, nodes.index(node)) for node in dict.fromkeys(nodes)]

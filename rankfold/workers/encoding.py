@@ -40,7 +40,7 @@ class Fitted:
 
 
 @dataclass(frozen=True)
-class Part:
+class StoredMatrix:
     """One matrix of a form."""
 
     spec: Spec
@@ -58,14 +58,16 @@ class Encoder:
     encoding: Encoding
     device: torch.device
 
-    def float_part(self, matrix: Tensor) -> Part:
-        return Part({"type": "float"}, {"values": matrix.to(self.dtype)})
+    def float_part(self, matrix: Tensor) -> StoredMatrix:
+        return StoredMatrix({"type": "float"}, {"values": matrix.to(self.dtype)})
 
-    def int8_part(self, matrix: Tensor, axis: int) -> Part:
+    def int8_part(self, matrix: Tensor, axis: int) -> StoredMatrix:
         codes, scales = quantize_rows(matrix.T if axis else matrix, self.dtype)
-        return Part({"type": "int8", "axis": axis}, {"codes": codes.T if axis else codes, "scales": scales})
+        return StoredMatrix(
+            {"type": "int8", "axis": axis}, {"codes": codes.T if axis else codes, "scales": scales}
+        )
 
-    def mixed_part(self, matrix: Tensor, axis: int, chosen: Tensor) -> Part:
+    def mixed_part(self, matrix: Tensor, axis: int, chosen: Tensor) -> StoredMatrix:
         """The `chosen` indices of `axis` in int8."""
         if not chosen.any() or chosen.all():
             return self.int8_part(matrix, axis) if chosen.any() else self.float_part(matrix)
@@ -73,19 +75,21 @@ class Encoder:
         rounded, exact = matrix.index_select(axis, split).split([count, len(chosen) - count], axis)
         tensors = _within("rounded", self.int8_part(rounded, axis).tensors)
         tensors |= _within("exact", self.float_part(exact).tensors)
-        return Part(
+        return StoredMatrix(
             {"type": "mixed", "axis": axis, "count": count}, tensors | {"order": split.argsort().int()}
         )
 
-    def int4_part(self, matrix: Int4) -> Part:
+    def int4_part(self, matrix: Int4) -> StoredMatrix:
         tensors = {"codes": pack_bits(matrix.codes, 4), "scales": matrix.scales, "zeros": matrix.zeros}
-        return Part({"type": "int4"}, tensors)
+        return StoredMatrix({"type": "int4"}, tensors)
 
-    def sparse_part(self, matrix: Tensor, support: Tensor) -> Part:
+    def sparse_part(self, matrix: Tensor, support: Tensor) -> StoredMatrix:
         tensors = {"values": matrix[support].to(self.dtype), "mask": pack_bits(support.flatten(), 1)}
-        return Part({"type": "sparse", "count": len(tensors["values"])}, tensors)
+        return StoredMatrix({"type": "sparse", "count": len(tensors["values"])}, tensors)
 
-    def form(self, member: Projection, spec: Spec, parts: dict[str, Part], **tensors: Tensor) -> Fitted:
+    def form(
+        self, member: Projection, spec: Spec, parts: dict[str, StoredMatrix], **tensors: Tensor
+    ) -> Fitted:
         tensors["weight"] = torch.empty(0, dtype=self.dtype, device=self.device)
         spec = spec | {"group": self.group.name.rpartition(".")[2]}
         for name, part in parts.items():
@@ -102,7 +106,7 @@ class Encoder:
         stored = (W.T if member.transposed else W).to(self.dtype).contiguous()
         return Fitted(Weights({f"{member.name}.weight": stored}, {}))
 
-    def low_rank(self, member: Projection, left: Part, right: Part, rank: int) -> Fitted:
+    def low_rank(self, member: Projection, left: StoredMatrix, right: StoredMatrix, rank: int) -> Fitted:
         return self.form(member, {"form": "low-rank", "rank": rank}, {"left": left, "right": right})
 
     def factored(self, member: Projection, left: Tensor, right: Tensor) -> Fitted:

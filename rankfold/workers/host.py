@@ -4,7 +4,8 @@ import ctypes
 import platform
 import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -60,6 +61,19 @@ def cap_device_memory(cap: int) -> Callable[[], None]:
     share = min(before, max(cap - CUDA_OWN_BYTES, 1) / total) if cap < total else before
     torch.cuda.set_per_process_memory_fraction(share, device)
     return partial(torch.cuda.set_per_process_memory_fraction, before, device)
+
+
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """Some programs and images turn it on, and its three digits are too few for a Cholesky factorisation."""
+    lowered = torch.backends.cuda.matmul.fp32_precision == "tf32"
+    if lowered:
+        torch.set_float32_matmul_precision("highest")
+    try:
+        yield
+    finally:
+        if lowered:
+            torch.set_float32_matmul_precision("high")
 
 
 def tune_allocator(scarce: bool) -> None:

@@ -36,7 +36,7 @@ class Transfers:
 
     @cached_property
     def _stream(self) -> torch.cuda.Stream:
-        return torch.cuda.Stream()
+        return torch.cuda.Stream(self._device)
 
     def _upload(self, nbytes: int, span: slice, fill: Fill) -> Tensor:
         if self._device.type == "cpu":

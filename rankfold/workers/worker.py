@@ -20,7 +20,14 @@ from rankfold.workers.background import Background
 from rankfold.workers.collectives import Collectives
 from rankfold.workers.device_errors import device_errors
 from rankfold.workers.finite import is_finite, require_all, require_finite_weights
-from rankfold.workers.host import Host, cap_device_memory, describe_host, release_memory, tune_allocator
+from rankfold.workers.host import (
+    Host,
+    cap_device_memory,
+    describe_host,
+    release_memory,
+    tune_allocator,
+    without_tf32,
+)
 from rankfold.workers.rendezvous import Rendezvous, TcpRendezvous
 from rankfold.workers.sums import Sums
 from rankfold.workers.weights import Request, Supply, WeightReader
@@ -68,6 +75,8 @@ class Worker:
         self, device: str, store: str | None, scratch: str | None, device_memory: int | None = None
     ) -> None:
         self.device, self.scratch = torch.device(device), scratch
+        if device == "cuda":  # by its index, as each thread has a current device of its own
+            self.device = torch.device("cuda", torch.cuda.current_device())
         self._lift_cap = cap_device_memory(device_memory) if device_memory and device == "cuda" else None
         self._store = None if store is None else Store(store)
         self.group, self.background = Collectives(self.device), Background()
@@ -82,7 +91,7 @@ class Worker:
         self.decodings: dict[int, Decoding] = {}
 
     def __call__(self, step: Callable[..., Any], *args: Any) -> Any:
-        with device_errors(), torch.no_grad(), self.activity:
+        with device_errors(), torch.no_grad(), without_tf32(), self.activity:
             return step(self, *args)
 
     @property

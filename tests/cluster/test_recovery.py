@@ -5,6 +5,7 @@ Killed and stopped processes are in test_chaos.py and test_signals.py, and a los
 """
 
 import logging
+import time
 from functools import partial
 from types import SimpleNamespace
 
@@ -22,10 +23,13 @@ from rankfold.cluster import engine
 from rankfold.cluster.ray_pool import RayPool
 from rankfold.cluster.ray_session import ray_session
 from rankfold.cluster.watchdog import Watchdog
+from rankfold.config.job import Cluster
 from rankfold.errors import DeviceMemoryError, WorkerLostError
 from rankfold.workers.activity import Activity, Pulse
 from rankfold.workers.collectives import Collectives
 from rankfold.workers.device_errors import device_errors
+from rankfold.workers.stages import sweep
+from rankfold.workers.worker import Worker
 
 
 @pytest.fixture(scope="module")
@@ -103,8 +107,35 @@ def test_a_private_ray_and_its_collectives_use_loopback_only(troubled):
 
 
 def test_more_workers_than_the_cluster_has_room_for_end_a_bounded_wait(job, cluster):
-    with pytest.raises(rankfold.InputError, match="1 of 3 workers found no free GPU"):
-        rankfold.run(job(cluster=cluster | {"workers": 3, "timeout": 1}))
+    with pytest.raises(rankfold.InputError, match="1 of 3 workers found no free CPU"):
+        rankfold.run(job(cluster=cluster | {"workers": 3, "device": "cpu", "timeout": 1}))
+
+
+def test_a_worker_that_waits_for_a_busy_ones_result_is_not_taken_for_silent(cluster):
+    def busy(worker):
+        until = time.monotonic() + 5
+        while time.monotonic() < until:
+            result = torch.ones(2)
+        return result
+
+    pool = RayPool(
+        Cluster(**cluster | {"device": "cpu", "timeout": 3}), partial(Worker, store=None, scratch=None)
+    )
+    try:
+        pool.start()
+        assert pool.fetch([pool.call(1, lambda worker, ones: float(ones.sum()), pool.call(0, busy))]) == [2]
+    finally:
+        pool.close()
+
+
+def test_a_gpu_that_stays_unusable_in_this_process_ends_the_job_at_once(job, monkeypatch):
+    def poisoned(*args, **kwargs):
+        monkeypatch.setattr(torch, "ones", lambda *args, **kwargs: faults.cuda_error(None))
+        faults.cuda_error(None)
+
+    monkeypatch.setattr(sweep, "forward", poisoned)
+    with pytest.raises(rankfold.RankfoldError, match=r"illegal memory access.*cannot use it again"):
+        rankfold.run(job())
 
 
 @pytest.mark.parametrize(
@@ -132,7 +163,7 @@ def test_a_long_operation_on_a_cpu_counts_as_progress_and_waiting_does_not():
         torch.ones(1).apply_(lambda value: seen.append(activity.pulse()) or value)
     assert seen[0].computing and not activity.pulse().computing
 
-    watchdog, idle = Watchdog(timeout=10), Pulse(5, 0, computing=False)
+    watchdog, idle = Watchdog(timeout=10), Pulse(5, computing=False)
     for now in range(0, 100, 4):
         watchdog.check(now, [seen[0], idle])
     for now in (100, 108):

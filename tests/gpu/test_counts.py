@@ -13,11 +13,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import rankfold
 from benchmarks.projection import planned
 from rankfold.cluster import engine
-from rankfold.errors import DeviceMemoryError
 from rankfold.methods import int4
 from rankfold.methods.metric import Metric
 from rankfold.planning.memory import choose_limits, choose_stride
 from rankfold.workers.activations import Activations
+from rankfold.workers.worker import Worker
 
 # An eighth of its widths.
 SHAPE = {
@@ -129,7 +129,16 @@ def test_rounding_a_32b_layer_takes_few_launches(monkeypatch):
     assert len(launches) <= 20_000
 
 
-@pytest.mark.parametrize("fields", [{}, {"precision": "int4"}, {"precision": "int4", "keep": 0.22}], ids=str)
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {},
+        {"precision": "int4"},
+        {"precision": "int4", "keep": 0.22},
+        {"refine": True, "keep": 0.8, "options": {"refine_steps": 2}},
+    ],
+    ids=str,
+)
 def test_the_device_holds_no_more_than_the_plan_says(job, corpus, tmp_path, fields):
     wider = {"hidden_size": 320, "intermediate_size": 1600, "head_dim": 64}
     fields = job(
@@ -151,6 +160,18 @@ def test_device_memory_caps_the_allocator_until_the_job_ends(job, monkeypatch):
             rankfold.run(job(keep=0.5, output=job()["output"] + "2", cluster={"device_memory": "1.0001GB"}))
 
 
+def test_a_callers_tf32_is_off_during_a_step_and_back_afterwards():
+    torch.set_float32_matmul_precision("high")
+    try:
+        assert Worker("cpu", None, None)(lambda worker: torch.get_float32_matmul_precision()) == "highest"
+        assert torch.get_float32_matmul_precision() == "high"
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
 def test_a_device_that_is_too_small_after_all_ends_the_job_in_words(job):
-    with SimulatedDevice(limit=1 << 18), pytest.raises(DeviceMemoryError, match="6 tries in a row"):
+    with (
+        SimulatedDevice(limit=1 << 18),
+        pytest.raises(rankfold.RankfoldError, match=r"out of memory.*6 tries in a row"),
+    ):
         rankfold.run(job())

@@ -1,6 +1,7 @@
 """Every method, precision and command in half precision on one GPU and on several, against the CPU."""
 
 import json
+import os
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from typer.testing import CliRunner
 import rankfold
 from rankfold.cli import app
 from rankfold.config.recipe import METHODS
+from rankfold.coordinator import fit
 
 QUICK = {"prune_rate": 0.5, "refine_steps": 4}
 JOBS = {method: {"method": method} for method in METHODS} | {
@@ -67,6 +69,23 @@ def test_a_job_fits_as_well_as_on_the_cpu(gpus, on_cpu, tmp_path, name, count):
     with gpus(count) as cluster:
         (report,) = rankfold.run(job | {"output": str(tmp_path / "out"), "cluster": cluster})
     assert report.bytes.targets_after <= report.bytes.targets_budget
+    assert error_of(job, report) == pytest.approx(error_of(job, expected), rel=0.05)
+
+
+def test_a_new_group_goes_on_after_a_worker_dies(gpus, on_cpu, tmp_path, monkeypatch):
+    job, expected = on_cpu("auto")
+    marker, fit_layer = tmp_path / "died", fit.fit_layer
+
+    def dying(worker, task, *others):
+        if (worker.group.id, task.index) == (1, 1) and not marker.exists():
+            marker.touch()
+            os._exit(1)
+        fit_layer(worker, task, *others)
+
+    monkeypatch.setattr(fit, "fit_layer", dying)
+    with gpus(2) as cluster:
+        (report,) = rankfold.run(job | {"output": str(tmp_path / "out"), "cluster": cluster})
+    assert marker.exists()
     assert error_of(job, report) == pytest.approx(error_of(job, expected), rel=0.05)
 
 

@@ -80,8 +80,11 @@ def test_a_released_job_that_stopped_before_its_fit_goes_on_from_its_statistics(
         "fitted",
     }
     found = logits_of(rankfold.load(job["output"], dtype=torch.float32), expected["tokens"])
-    dense = logits_of(rankfold.load(job["model"], dtype=torch.float32), expected["tokens"])
-    assert torch.dist(found, dense) < 1.05 * torch.dist(expected[job["output"]], dense)
+    (fresh,) = rankfold.run(job | {"output": "fresh", "store": "fresh.store", "evaluation": None})
+    assert (
+        torch.dist(found, logits_of(rankfold.load(fresh.output, dtype=torch.float32), expected["tokens"]))
+        < 0.02 * found.norm()
+    )
 
 
 def test_a_later_format_is_refused(jobs):

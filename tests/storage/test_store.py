@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 import rankfold
 from rankfold.cli import app
 from rankfold.coordinator import pipeline
-from rankfold.errors import DamagedArtifactError, DeviceMemoryError, WorkerLostError
+from rankfold.errors import DamagedArtifactError, WorkerLostError
 from rankfold.storage import folder as folders
 from rankfold.storage.disk import DiskFolder
 from rankfold.storage.store import Artifact, Store
@@ -164,7 +164,7 @@ def test_a_device_that_is_always_out_of_memory_ends_the_job(job, monkeypatch):
         raise torch.OutOfMemoryError("CUDA out of memory")
 
     monkeypatch.setattr(sweep, "forward", hopeless)
-    with pytest.raises(DeviceMemoryError):
+    with pytest.raises(rankfold.RankfoldError, match="out of memory; 6 tries"):
         rankfold.run(job())
 
 

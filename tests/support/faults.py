@@ -25,7 +25,8 @@ class FaultyWorker(Worker):
     def __init__(self, device, faults, folder, **settings):
         """`faults` maps a layer to what befalls worker 1 in its fit. `folder` remembers which have."""
         self.faults, self.folder, self.gpu = faults, folder, None
-        super().__init__(device, **settings)
+        with SimulatedDevice():
+            super().__init__(device, **settings)
 
     def __call__(self, step, *args):
         self.gpu = self.gpu or SimulatedDevice().__enter__()  # in the thread that runs the steps

@@ -99,11 +99,8 @@ class ForkedPool(Pool):
 
         return thread.submit(exchange)
 
-    def share(self, value):
+    def supply(self, value):
         return partial(_same, value)
-
-    def wait(self, handle):
-        wait([handle])
 
     def fetch(self, handles):
         ended, waiting = wait(handles, timeout=300, return_when=FIRST_EXCEPTION)

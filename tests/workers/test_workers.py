@@ -87,6 +87,15 @@ def test_a_node_that_cannot_see_the_checkpoint_is_streamed_to(job, tmp_path, nam
     assert_agree(rankfold.run(fields)[0], streamed)
 
 
+@pytest.mark.parametrize(("keep", "workers"), [(0.2, 3), (0.1, 8)])
+def test_rounding_by_rows_is_as_good_as_on_one_worker(job, keep, workers):
+    """A tie that falls the other way changes the rest of its row, so the codes themselves may differ."""
+    fields = job(precision="int4", keep=keep, evaluation={"samples": 16})
+    one, many = rankfold.run(fields)[0], run_on(fields, workers)
+    assert many.bytes == one.bytes
+    assert many.perplexity["held-out"].kl == pytest.approx(one.perplexity["held-out"].kl, rel=0.05)
+
+
 def test_experts_are_fused_after_their_slices_are_gathered(job, tmp_path):
     model = save_model(tmp_path / "model", "mixtral", num_local_experts=4, intermediate_size=24)
     fields = job(model=model, evaluation={"samples": 3})

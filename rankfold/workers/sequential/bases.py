@@ -5,7 +5,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import torch
 from torch import Tensor
 
-from rankfold.models.structure import Projection
+from rankfold.models.structure import Group, Projection
+from rankfold.workers.sequential.solve_tucker import is_tucker
 from rankfold.workers.statistics import is_wide
 from rankfold.workers.task import LayerTask
 from rankfold.workers.worker import Worker
@@ -14,7 +15,7 @@ from rankfold.workers.worker import Worker
 class Bases:
     def __init__(self, worker: Worker, task: LayerTask) -> None:
         self._worker, self._task = worker, task
-        members = [member for group in task.groups for member in group.members]
+        members = [member for group in task.groups if not is_tucker(task, group) for member in group.members]
         factored = [
             member for member in members if task.recipe.keeps_basis and task.choices[member.name].rank
         ]
@@ -31,8 +32,11 @@ class Bases:
         stored = self._worker.store.read(self._task.basis_key, member.name.__eq__).tensors[member.name]
         return stored[: self._task.choices[member.name].rank].clone()
 
-    def take(self, member: Projection) -> Tensor:
-        """The first rows of `whitening.right_basis`, on every worker."""
+    def take(self, group: Group) -> dict[Projection, Tensor]:
+        """For each factored member, the first rows of `whitening.right_basis`, on every worker."""
+        return {member: self._take(member) for member in group.members if member in self._readers}
+
+    def _take(self, member: Projection) -> Tensor:
         device, rank = self._worker.device, self._task.choices[member.name].rank or 0
         if member in self._reads:
             basis = self._reads.pop(member).result().to(device)

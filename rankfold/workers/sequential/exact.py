@@ -57,7 +57,7 @@ def truncate(
             del whitened
         else:
             near, far = metric, statistics.far(member, targets.source(member).to(targets.dtype))
-            if targets.is_corrected(member):
+            if targets.differs(member):
                 far = symmetric_product(targets.input_map, far @ targets.input_map)
         sigma, V = whitening.spectrum(near, far)
         left, right = whitening.truncate(target, wide, near, sigma, V, rank)

@@ -56,30 +56,30 @@ def _token_weights(worker: Worker, task: LayerTask, group: Group) -> Tensor | No
     return torch.nn.functional.pad(weights, (0, 0, 0, guard))
 
 
-def measure(worker: Worker, layer: Streams, group: Group) -> Sums:
+def measure(worker: Worker, streams: Streams, group: Group) -> Sums:
     """Over this worker's shard."""
-    recipe = layer.task.recipe
+    recipe = streams.task.recipe
     sums = Sums(moment_shapes(group, recipe), worker.device)
     corrected, anchored = is_corrected(group, recipe), is_anchored(group, recipe)
-    all_weights = _token_weights(worker, layer.task, group)
+    all_weights = _token_weights(worker, streams.task, group)
     for batch in worker.batches:
         weights = None if all_weights is None else batch.part_of(all_weights).flatten()
-        student = layer.student.input_of(group, batch)
+        student = streams.student.input_of(group, batch)
         x = weighted(student, weights)
         sums.add("weight", len(x) if weights is None else weights.sum())
         sums.add_gram("R", x)
         if not (corrected or anchored):
             continue
-        teacher = layer.teacher.input_of(group, batch, finish_block=True)
+        teacher = streams.teacher.input_of(group, batch, finish_block=True)
         if anchored:
             sums.add_gram("R_t", weighted(teacher, weights))
         if "shift" in sums:
             sums.add_outer("shift", weighted(teacher - student, weights), x)
         elif corrected:
             for member in group.members:
-                error = linear(teacher - student, member.weight(layer.placed.tensors))
+                error = linear(teacher - student, member.weight(streams.placed.tensors))
                 if has_gap(member, recipe):
-                    gap = layer.teacher.residual_before(group, batch) - layer.student.residual_before(
+                    gap = streams.teacher.residual_before(group, batch) - streams.student.residual_before(
                         group, batch
                     )
                     error = error + gap

@@ -19,7 +19,6 @@ from rankfold.methods.team import by_rows
 from rankfold.models.structure import Projection
 from rankfold.workers.encoding import Encoder, Fitted
 from rankfold.workers.sequential import exact
-from rankfold.workers.sequential.bases import Bases
 from rankfold.workers.sequential.targets import Targets
 from rankfold.workers.statistics import Statistics, input_damping, is_wide
 
@@ -93,7 +92,7 @@ def _round(targets: Targets, solutions: list[Solution], inners: dict[Projection,
 
 
 def solve(
-    targets: Targets, statistics: Statistics, bases: Bases, members: list[Projection]
+    targets: Targets, statistics: Statistics, bases: dict[Projection, Tensor], members: list[Projection]
 ) -> list[Solution]:
     rounding, solutions, inners = targets.task.encoding.rounding == "int4", [], {}
     for member in members:
@@ -101,8 +100,8 @@ def solve(
             solutions.append(Solution(member, targets.target(member)))
             continue
         inner = _inner(targets, member)
-        if targets.recipe.keeps_basis:
-            solutions.append(_in_basis(targets, member, inner, bases.take(member), rounding))
+        if member in bases:
+            solutions.append(_in_basis(targets, member, inner, bases[member], rounding))
         else:
             solutions.append(_exactly(targets, statistics, member, inner, rounding))
         if rounding:

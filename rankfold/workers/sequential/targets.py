@@ -69,13 +69,14 @@ class Targets:
     def source_times(self, member: Projection, matrix: Tensor) -> Tensor:
         return by_rows(self.team, lambda rows: linear(rows.to(self.dtype), matrix.T), self.source(member))
 
-    def is_corrected(self, member: Projection) -> bool:
+    def differs(self, member: Projection) -> bool:
+        """Whether W* differs from W."""
         return "shift" in self._sums or f"{member.name}.error" in self._sums
 
     def target(self, member: Projection) -> Tensor:
         """W*."""
         if "shift" in self._sums:
             return self.source_times(member, self.input_map)
-        if self.is_corrected(member):
+        if self.differs(member):
             return self._corrected(self.source(member), self._sums[f"{member.name}.error"])
         return self.source(member).to(self.dtype)

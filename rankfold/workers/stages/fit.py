@@ -4,6 +4,8 @@ Two streams pass through the layers: the dense teacher's, and the student's, whi
 """
 
 from dataclasses import dataclass
+from functools import reduce
+from operator import or_
 
 from rankfold.methods.team import ALONE
 from rankfold.models.structure import Group
@@ -41,17 +43,19 @@ def _solve_group(
     """Returns the matrices that this worker owns, as they will be stored, and all that it helped to solve."""
     task, encoder = streams.task, streams.task.encoder(worker, group)
     first, statistics = task.groups.index(group), task.statistics(worker, group)
-    if is_tucker(task, group):
-        targets = Targets(task, group, streams.source, moments, ALONE)
-        return solve_tucker(targets, statistics, encoder) if worker.group.owns(first) else Fitted(), []
     own = [member for number, member in enumerate(group.members, first) if worker.group.owns(number)]
-    together = task.recipe.keeps_basis
+    together = task.recipe.keeps_basis and not is_tucker(task, group)
     targets = Targets(task, group, streams.source, moments, worker.group if together else ALONE)
-    solutions, fitted = solve(targets, statistics, bases, list(group.members) if together else own), Fitted()
-    for solution in solutions:
-        if solution.member in own:
-            fitted |= encode(encoder, solution, targets.is_corrected(solution.member))
-    return fitted, solutions
+    if is_tucker(task, group):
+        return solve_tucker(targets, statistics, encoder) if worker.group.owns(first) else Fitted(), []
+    if together:
+        group_bases = bases.take(group)
+        with worker.activity.as_one_operation():
+            solutions = solve(targets, statistics, group_bases, list(group.members))
+    else:
+        solutions = solve(targets, statistics, {}, own)
+    fits = (encode(encoder, one, targets.differs(one.member)) for one in solutions if one.member in own)
+    return reduce(or_, fits, Fitted()), solutions
 
 
 def fit_layer(worker: Worker, task: LayerTask, settings: Pass, key: str) -> None:
@@ -61,11 +65,10 @@ def fit_layer(worker: Worker, task: LayerTask, settings: Pass, key: str) -> None
     for group in task.groups:
         moments = measure(worker, streams, group)
         worker.group.all_reduce(moments.flat)
-        with worker.activity.as_one_operation():
-            own, solutions = _solve_group(worker, streams, bases, group, moments)
-            solved += solutions if settings.refine else ()
-            del moments, solutions  # the next group's may be gigabytes
-            fit = share(worker, own)
+        own, solutions = _solve_group(worker, streams, bases, group, moments)
+        solved += solutions if settings.refine else ()
+        del moments, solutions  # the next group's may be gigabytes
+        fit = share(worker, own)
         streams.install(fit)
         fitted |= fit
 

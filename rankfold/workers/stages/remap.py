@@ -27,7 +27,7 @@ class FactorRows:
     width: int
 
 
-def rows_of(member: Projection, rank: int | None) -> list[FactorRows]:
+def factor_rows(member: Projection, rank: int | None) -> list[FactorRows]:
     if rank is None:
         return [FactorRows(f"{member.name}.weight", int(member.transposed), member.m, member.n)]
     return [
@@ -45,7 +45,9 @@ class RowObserver:
 
     def __init__(self, worker: Worker, task: LayerTask, layer: nn.Module, stored: Weights) -> None:
         members = [member for group in task.groups for member in group.members]
-        self.rows = [rows for member in members for rows in rows_of(member, task.choices[member.name].rank)]
+        self.rows = [
+            rows for member in members for rows in factor_rows(member, task.choices[member.name].rank)
+        ]
         self.parameters = [layer.get_parameter(rows.tensor).requires_grad_() for rows in self.rows]
         # A GPU holds float16 weights in bfloat16, which moves them by a good part of an int8 step.
         self.errors = [
@@ -83,7 +85,7 @@ def round_rows(worker: Worker, task: LayerTask, truncated_key: str, chosen: Tens
         encoder = task.encoder(worker, group)
         for member in group.members:
             rank = task.choices[member.name].rank
-            candidates = rows_of(member, rank)
+            candidates = factor_rows(member, rank)
             if rank is not None:
                 left, right = (
                     encoder.mixed_part(tensors[r.tensor], r.axis, chosen[r.tensor]) for r in candidates
