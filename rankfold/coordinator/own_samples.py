@@ -17,9 +17,12 @@ from rankfold.workers.stages.generate import Sampling
 
 
 def own_samples(
-    plan: Plan, engine: Engine, store: Store, model_key: str, tokenizer: Any, sequences: range
-) -> Tensor:
-    """Samples at temperature 1 from the whole vocabulary, and goes on past the end of a text."""
+    plan: Plan, engine: Engine, store: Store, model_key: str, tokenizer: Any, parts: list[range]
+) -> list[Tensor]:
+    """Samples at temperature 1 from the whole vocabulary, and goes on past the end of a text.
+
+    Each part is stored on its own. They are written together, as a step costs little more for more rows.
+    """
     start = next((id for id in (tokenizer.bos_token_id, tokenizer.eos_token_id) if id is not None), None)
     if start is None:
         raise InputError(
@@ -30,21 +33,27 @@ def own_samples(
             f"model: its tokenizer gives id {start}, beyond its {plan.structure.vocabulary} words"
         )
     sampling = Sampling(temperature=1.0, seed=plan.job.calibration.seed)
-
-    def sample() -> Artifact:
-        prompts = [Prompt(number, [start], plan.length - 1) for number in sequences]
+    keys = {
+        part: artifact_key(
+            "tokens", model=model_key, settings=[start, part.start, part.stop, plan.length, sampling.seed]
+        )
+        for part in parts
+        if part
+    }
+    if missing := [part for part, key in keys.items() if not store.has(key)]:
+        prompts = [Prompt(number, [start], plan.length - 1) for part in missing for number in part]
         written = generate(engine, plan.checkpoint, plan.structure, prompts, sampling, label="write samples")
         windows = torch.tensor([[start, *tokens] for tokens in written], dtype=torch.int32)
-        return Artifact({"tokens": windows.view(-1, plan.length)})
-
-    settings = [start, sequences.start, sequences.stop, plan.length, sampling.seed]
-    return store.cached(artifact_key("tokens", model=model_key, settings=settings), sample).tensors["tokens"]
+        for part, own in zip(missing, windows.split([len(part) for part in missing]), strict=True):
+            store.write(keys[part], Artifact({"tokens": own}))
+    none = torch.empty(0, plan.length, dtype=torch.int32)
+    return [store.read(keys[part]).tensors["tokens"] if part else none for part in parts]
 
 
 def job_windows(plan: Plan, engine: Engine, store: Store, model_key: Callable[[], str]) -> Windows:
     """`model_key` reads the weights, so it is called only for `data: self`."""
 
-    def own(tokenizer: Any, sequences: range) -> Tensor:
-        return own_samples(plan, engine, store, model_key(), tokenizer, sequences)
+    def own(tokenizer: Any, parts: list[range]) -> list[Tensor]:
+        return own_samples(plan, engine, store, model_key(), tokenizer, parts)
 
     return load_windows(plan.job, plan.checkpoint, plan.structure, own)

@@ -89,7 +89,7 @@ def _mixed(parts: Sequence[Sequences], seed: int) -> Sequences:
 
 
 def _draw(
-    job: Job, length: int, reader: Reader, own: Callable[[range], Tensor], spare: int
+    job: Job, length: int, reader: Reader, own: Callable[[list[range]], list[Tensor]], spare: int
 ) -> list[Sequences]:
     """The calibration windows, the guard's, and up to `spare` others."""
     calibration = job.calibration
@@ -101,8 +101,7 @@ def _draw(
     for i in sorted(range(len(sources)), key=lambda i: sources[i].path == SELF):
         if sources[i].path == SELF:
             ends = pairwise(accumulate([0, counts[i], guards[i], spares[i]]))
-            none = torch.empty(0, length, dtype=torch.int32)
-            parts[i] = [Sequences(own(range(start, stop)) if stop > start else none) for start, stop in ends]
+            parts[i] = [Sequences(tokens) for tokens in own([range(*both) for both in ends])]
             log_source(
                 sources[i], "written by the model", reader.text.tokenizer, parts[i][0].tokens[0].tolist()
             )
@@ -126,7 +125,7 @@ def _recut(held_out: Sequences, text: Text, length: int, wanted: int) -> Sequenc
 
 
 def load_windows(
-    job: Job, checkpoint: Checkpoint, structure: Structure, own_samples: Callable[[Any, range], Tensor]
+    job: Job, checkpoint: Checkpoint, structure: Structure, own_samples: Callable[[Any, list[range]], list[Tensor]]
 ) -> Windows:
     """`own_samples` has the model write the numbered windows of `data: self`, given its tokenizer."""
     calibration = job.calibration

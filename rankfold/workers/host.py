@@ -16,7 +16,7 @@ import torch
 from rankfold.errors import InputError
 
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
 # An allowance for the context and the kernels of CUDA, cuBLAS and NCCL, which torch does not count.
 CUDA_OWN_BYTES = 10**9
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
@@ -82,6 +82,8 @@ def tune_allocator(scarce: bool) -> None:
     if _GLIBC:
         _GLIBC.mallopt(_M_MMAP_THRESHOLD, 1 << 18 if scarce else 1 << 28)
         _GLIBC.mallopt(_M_TRIM_THRESHOLD, 1 << 22 if scarce else 1 << 30)
+        # Or a thread other than the main one, such as a Ray actor's, unmaps each of its heaps once empty.
+        _GLIBC.mallopt(_M_TOP_PAD, 1 << 17 if scarce else 1 << 26)
 
 
 def release_memory() -> None:

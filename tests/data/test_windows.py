@@ -12,9 +12,9 @@ from rankfold.planning.plan import Plan
 
 @pytest.fixture
 def load(job):
-    def own_samples(tokenizer, sequences):
+    def own_samples(tokenizer, parts):
         """Sequence n repeats token 100 + n."""
-        return (100 + torch.tensor(sequences, dtype=torch.int32))[:, None].expand(-1, 48)
+        return [(100 + torch.tensor(part, dtype=torch.int32))[:, None].expand(-1, 48) for part in parts]
 
     def windows(data, evaluation=None, samples=8):
         fields = job(calibration={"data": data, "samples": samples, "length": 48}, evaluation=evaluation)

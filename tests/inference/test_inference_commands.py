@@ -76,12 +76,13 @@ def test_own_samples_are_seeded_by_sequence_and_stored(job, tmp_path):
     plan, store = Plan(load_job(job(calibration={"data": "self", "length": 48}))), Store(str(tmp_path / "s"))
     store.create()
     with store.exclusive(), Engine(plan.job.cluster, store, Progress()) as engine:
-        many, few = (own_samples(plan, engine, store, "m", make_tokenizer(), range(n, 8)) for n in (0, 6))
+        (many,) = own_samples(plan, engine, store, "m", make_tokenizer(), [range(8)])
+        first, none, few = own_samples(plan, engine, store, "m", make_tokenizer(), [range(3), range(0), range(6, 8)])
     assert (many.shape, many.dtype) == ((8, 48), torch.int32)
     assert (many[:, 0] == 1).all()
     assert (many[:, :-1] == 2).any()  # it went on past the end of a text
-    assert torch.equal(many[6:], few)
-    assert torch.equal(own_samples(plan, None, store, "m", make_tokenizer(), range(8)), many)
+    assert torch.equal(many[[0, 1, 2, 6, 7]], torch.cat([first, none, few]))
+    assert torch.equal(own_samples(plan, None, store, "m", make_tokenizer(), [range(6, 8)])[0], few)
 
 
 @pytest.mark.parametrize("text", ["named", "held-out", "self"])
