@@ -125,7 +125,10 @@ def _recut(held_out: Sequences, text: Text, length: int, wanted: int) -> Sequenc
 
 
 def load_windows(
-    job: Job, checkpoint: Checkpoint, structure: Structure, own_samples: Callable[[Any, list[range]], list[Tensor]]
+    job: Job,
+    checkpoint: Checkpoint,
+    structure: Structure,
+    own_samples: Callable[[Any, list[range]], list[Tensor]],
 ) -> Windows:
     """`own_samples` has the model write the numbered windows of `data: self`, given its tokenizer."""
     calibration = job.calibration

@@ -77,7 +77,9 @@ def test_own_samples_are_seeded_by_sequence_and_stored(job, tmp_path):
     store.create()
     with store.exclusive(), Engine(plan.job.cluster, store, Progress()) as engine:
         (many,) = own_samples(plan, engine, store, "m", make_tokenizer(), [range(8)])
-        first, none, few = own_samples(plan, engine, store, "m", make_tokenizer(), [range(3), range(0), range(6, 8)])
+        first, none, few = own_samples(
+            plan, engine, store, "m", make_tokenizer(), [range(3), range(0), range(6, 8)]
+        )
     assert (many.shape, many.dtype) == ((8, 48), torch.int32)
     assert (many[:, 0] == 1).all()
     assert (many[:, :-1] == 2).any()  # it went on past the end of a text
