@@ -13,16 +13,17 @@ from rankfold.cluster import engine
 from rankfold.config.recipe import METHODS
 from rankfold.workers.activations import Activations
 
-VARIANT_HELP = "METHOD[+PRECISION][+refine][@KEEP], such as auto+int4@0.22; keep is 0.6 unless given"
+VARIANT_HELP = "METHOD[+PRECISION][+refine][@KEEP or @SIZE], such as auto+int4@0.22; by default keep 0.6"
 # The integer precisions get budgets at which they must truncate as well.
 EVERY_VARIANT = [*METHODS, "io-svd+remap", "auto+int8@0.4", "auto+int4@0.22", "auto+refine"]
 FURTHER_KEEP = 0.5
 
 
 def variant_fields(variant):
-    names, _, keep = variant.partition("@")
+    names, _, budget = variant.partition("@")
     method, *extras = names.split("+")
-    fields = {"method": method, "keep": float(keep or 0.6), "evaluation": None}
+    fields = {"method": method, "evaluation": None}
+    fields |= {"size": budget} if budget.endswith("B") else {"keep": float(budget or 0.6)}
     for extra in extras:
         fields |= {"refine": True} if extra == "refine" else {"precision": extra}
     return fields

@@ -18,7 +18,7 @@ MOST_FORWARDS = {
     "ftc": 8,
     "auto": 6,
     "svd+int4@0.285": 1.75,
-    "auto+int4@0.285": 6.5,
+    "auto+int4@107MB": 6.5,
 }
 MOST_FOR_TWO_WORKERS = 1.25
 
@@ -32,6 +32,7 @@ def add_options(parser):
     add("--workers", nargs="*", type=int, default=[2], help="numbers of Ray workers for the jobs of --ray")
     add("--ray", nargs="*", default=["auto"], help="the jobs that also run on Ray")
     add("--further", nargs="*", default=["io-svd"], help=f"the jobs that go on to keep {FURTHER_KEEP}")
+    add("--few", nargs="*", type=int, default=[2], help="numbers of windows on which auto also runs")
     add("--samples", type=int, default=32)
     add("--length", type=int, default=512)
 
@@ -88,6 +89,14 @@ def run(bench, options):
             spread = job | {"cluster": {"workers": workers}}
             result = run_job(bench, f"{variant}, {workers} workers", spread, prepare)
             rows += [_row(variant, workers, result, forward, alone)] if result else []
+    for count in options.few:
+        name, calibration = (
+            f"auto, {count} windows",
+            {"data": options.calibration} | sizes | {"samples": count},
+        )
+        job = variant_fields("auto") | {"model": model, "calibration": calibration, "cluster": {"workers": 1}}
+        result = run_job(bench, name, job, prepare)
+        rows += [_row(name, 1, result, forward, None)] if result else []
     layers = f", first {options.layers} layers" if options.layers else ""
     took = f"; one forward pass took {forward['seconds']:.1f} s" if forward else ""
     bench.table(f"{options.model}{layers}, {options.samples} × {options.length} tokens{took}", rows)

@@ -73,6 +73,7 @@ def test_a_released_job_that_stopped_before_its_fit_goes_on_from_its_statistics(
     job, expected = jobs[0], load_file("logits.safetensors")
     shutil.rmtree(job["output"])
     shutil.rmtree("store/artifacts/fitted")
+    shutil.rmtree("store/artifacts/basis", ignore_errors=True)  # format 1 has none
     published = markers("store")
     rankfold.run(job | {"evaluation": None})
     assert {key.split("/")[0] for key, _ in markers("store").items() - published.items()} == {
