@@ -17,9 +17,13 @@ class Sizes(BaseModel):
 
 
 class Matrix(BaseModel):
-    shape: tuple[int, int]
+    shape: tuple[int, int]  # the source's
     form: str
     rank: int | None
+    bits: int | None = None  # None for the source's floats
+    kept_shape: tuple[int, int] | None = None  # where MLP channels were dropped
+    channels: tuple[int, int] | None = None  # how many that MLP kept, and of how many
+    role: str | None = None  # outside the layers: "embedding", "head" or "embedding and head"
     bytes_before: int
     bytes_after: int
     damping: float | None = None
@@ -57,6 +61,7 @@ class Report(BaseModel):
     commit: str | None = None  # of a source on the hub
     recipe: dict[str, Any]
     keep: float
+    size: int | None = None  # this output's limit in bytes, if the job gave `size`
     bytes: Sizes
     untouched: dict[str, int] = {}  # the bytes that are no target, by kind, such as "routed experts"
     perplexity: dict[str, Quality] = {}
