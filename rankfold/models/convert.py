@@ -13,13 +13,13 @@ from transformers.pytorch_utils import Conv1D
 from rankfold.errors import InputError
 from rankfold.models.checkpoint import Checkpoint, Tensors, Weights
 from rankfold.models.names import Names
-from rankfold.models.runtime.rankfold_forms import Form, Spec
-from rankfold.models.runtime.rankfold_matrices import INT4_GROUP
+from rankfold.models.runtime.rankfold_forms import Form, Spec, projection_shape
+from rankfold.models.runtime.rankfold_matrices import GROUP, integer_spec
 from rankfold.models.runtime.rankfold_packing import pack_bits
 from rankfold.models.streaming import StreamedModel, fill_constants
 from rankfold.models.structure import find_structure
 from rankfold.models.tensor_files import Header
-from rankfold.models.writing import ShardWriter, to_json, total_size
+from rankfold.models.writing import ShardWriter, format_of, to_json, total_size
 
 
 class ExportFormat(Protocol):
@@ -31,7 +31,16 @@ class ExportFormat(Protocol):
     def __init__(self, checkpoint: Checkpoint) -> None: ...
 
     def replace(self, index: int, weights: Weights) -> Tensors:
-        """New tensors for the layer's compressed modules, but for their biases."""
+        """New tensors for the layer's compressed modules. A bias that is left out stays as it is."""
+
+
+def _padded(rows: Tensor, count: int, chunks: int) -> Tensor:
+    """With zeros after each of its `chunks` equal runs of rows, to make `count` rows in all."""
+    if len(rows) == count:
+        return rows
+    whole = rows.new_zeros(chunks, count // chunks, *rows.shape[1:])
+    whole[:, : len(rows) // chunks] = rows.unflatten(0, (chunks, -1))
+    return whole.flatten(0, 1)
 
 
 class DenseFormat(ExportFormat):
@@ -47,9 +56,13 @@ class DenseFormat(ExportFormat):
         tensors: Tensors = {}
         for name, form in self._model.layer(index, weights).named_modules():
             if isinstance(form, Form):
+                stock, chunks = self._model.templates[index].get_submodule(name), form.spec.get("chunks", 1)
+                m, n = projection_shape(stock) or (0, 0)
                 W = form.dense().to(weights.tensors[f"{name}.weight"].dtype)
-                transposed = isinstance(self._model.templates[index].get_submodule(name), Conv1D)
-                tensors[f"{name}.weight"] = W.T if transposed else W
+                W = pad(_padded(W, m, chunks), (0, n - form.in_features))
+                tensors[f"{name}.weight"] = W.T if isinstance(stock, Conv1D) else W
+                if form.bias is not None:
+                    tensors[f"{name}.bias"] = _padded(weights.tensors[f"{name}.bias"], m, chunks)
         return tensors
 
 
@@ -61,15 +74,21 @@ def _as_words(packed: Tensor) -> Tensor:
 def _check_matrices(model: PreTrainedModel, forms: dict[str, Spec]) -> None:
     for name, spec in forms.items():
         module = model.get_submodule(name)
-        if spec["form"] != "dense" or spec["matrix"]["type"] != "int4":
+        if format_of(spec) > 1:
+            raise InputError(
+                f"{name} has a bit width other than 4, has lost channels or is a packed embedding or head, "
+                "and this export holds none of those; run the job with `precision: int4`, "
+                "or export with --dense"
+            )
+        if spec["form"] != "dense" or spec.get("matrix") != integer_spec(4):
             raise InputError(
                 f"{name} is truncated or not in int4, and compressed-tensors holds whole int4 matrices "
                 "only; run the job with `precision: int4` and a budget that leaves full rank, "
                 "or export with --dense"
             )
-        if not isinstance(module, nn.Linear) or module.in_features % INT4_GROUP:
+        if not isinstance(module, nn.Linear) or module.in_features % GROUP:
             raise InputError(
-                f"compressed-tensors needs Linear modules with inputs in groups of {INT4_GROUP}, "
+                f"compressed-tensors needs Linear modules with inputs in groups of {GROUP}, "
                 f"and {name} is not one; exclude it from the job, or export with --dense"
             )
 
@@ -111,7 +130,7 @@ def _check_loader(model: PreTrainedModel, forms: dict[str, Spec], names: Names) 
 class CompressedTensorsFormat(ExportFormat):
     """The `pack-quantized` layout. It stores signed codes plus 8, which are ours as they stand."""
 
-    option, loader, width_multiple = "--compressed-tensors", "compressed_tensors", INT4_GROUP
+    option, loader, width_multiple = "--compressed-tensors", "compressed_tensors", GROUP
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         model, forms = checkpoint.blueprint.skeleton(), checkpoint.blueprint.forms
@@ -136,7 +155,7 @@ class CompressedTensorsFormat(ExportFormat):
             "type": "int",
             "symmetric": False,
             "strategy": "group",
-            "group_size": INT4_GROUP,
+            "group_size": GROUP,
         }
         self.config = checkpoint.blueprint.config | {
             "quantization_config": {

@@ -16,7 +16,7 @@ from rankfold.models.checkpoint import Checkpoint, Tensors
 from rankfold.models.convert import ExportFormat, write_converted
 from rankfold.models.random_reference import Fault, Reference, blaming, random_reference, trial
 from rankfold.models.runtime.rankfold_forms import projection_shape
-from rankfold.models.runtime.rankfold_matrices import Int4Matrix
+from rankfold.models.runtime.rankfold_matrices import IntegerMatrix
 
 
 def _save_rounded(reference: Reference, targets: Container[str], multiple: int, folder: Path) -> None:
@@ -24,7 +24,7 @@ def _save_rounded(reference: Reference, targets: Container[str], multiple: int, 
     forms, factors = {}, Tensors()
     for name, module in reference.model.named_modules():
         if name in targets and (shape := projection_shape(module)) and not shape[1] % multiple:
-            matrix = Int4Matrix(*shape, torch.float32)
+            matrix = IntegerMatrix(*shape, torch.float32)
             matrix.get_buffer("codes").random_(256)
             matrix.zeros.random_(6, 10)
             matrix.scales.uniform_(0.1, 0.3).mul_(shape[1] ** -0.5)

@@ -16,7 +16,7 @@ from rankfold.models.blueprint import Blueprint
 from rankfold.models.checkpoint import Checkpoint, Tensors
 from rankfold.models.files import INDEX
 from rankfold.models.runtime.rankfold_forms import Spec
-from rankfold.models.runtime.rankfold_model import ENTRY, FORMAT_VERSION, modelling_files
+from rankfold.models.runtime.rankfold_model import ENTRY, modelling_files
 from rankfold.models.tensor_files import copy_tensors
 
 log = logging.getLogger(__name__)
@@ -99,6 +99,12 @@ class ShardWriter:
             (self._folder / name).write_bytes(content)
 
 
+def format_of(spec: Spec) -> int:
+    """The first format that holds a module of this spec. An output takes the lowest that it can."""
+    types = {part["type"] for part in spec.values() if isinstance(part, dict)}
+    return 2 if "int" in types or "outputs" in spec or "inputs" in spec else 1
+
+
 def _reference(model: PreTrainedModel) -> str:
     module, name = type(model).__module__, type(model).__name__
     if not module.startswith("transformers."):
@@ -118,7 +124,7 @@ def describing_files(
     references = [_reference(instance) for instance in classes.values()]
     auto_map = {auto: f"{ENTRY}.Rankfold{type(instance).__name__}" for auto, instance in classes.items()}
     description = {
-        "format_version": FORMAT_VERSION,
+        "format_version": max(map(format_of, forms.values())),
         "classes": references,
         "source": {
             key: blueprint.config[key] for key in ("architectures", "auto_map") if key in blueprint.config

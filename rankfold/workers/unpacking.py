@@ -3,24 +3,23 @@
 import torch
 
 from rankfold.models.checkpoint import Weights
-from rankfold.models.runtime.rankfold_matrices import Int4Matrix
+from rankfold.models.runtime.rankfold_matrices import build_matrix, integer_bits
 from rankfold.models.structure import Projection
 
 
 def unpacked(weights: Weights, members: list[Projection], dtype: torch.dtype) -> Weights:
-    """The same layer, with floats in `dtype` in place of each int4 matrix of `members`."""
+    """The same layer, with floats in `dtype` in place of each grouped integer matrix of `members`."""
     tensors, forms = dict(weights.tensors), dict(weights.forms)
     for member in members:
         spec = forms.get(member.name, {})
         for part in ("matrix", "left", "right"):
-            if spec.get(part) == {"type": "int4"}:
+            if integer_bits(spec.get(part, {})):
                 stored = {
                     name: tensors.pop(f"{member.name}.{part}.{name}") for name in ("codes", "scales", "zeros")
                 }
+                columns = spec["rank"] if part == "left" else spec.get("inputs", member.n)
                 with torch.device("meta"):
-                    matrix = Int4Matrix(
-                        len(stored["codes"]), spec["rank"] if part == "left" else member.n, dtype
-                    )
+                    matrix = build_matrix(spec[part], len(stored["codes"]), columns, dtype)
                 matrix.load_state_dict(stored | {"scales": stored["scales"].to(dtype)}, assign=True)
                 tensors[f"{member.name}.{part}.values"] = matrix.dense().contiguous()
                 forms[member.name] = {key: value for key, value in forms[member.name].items() if key != part}

@@ -2,7 +2,7 @@ import pytest
 import torch
 from support.random_forms import INT4, int8, mixed, randomize, relative_error
 
-from rankfold.models.runtime.rankfold_matrices import build_matrix
+from rankfold.models.runtime.rankfold_matrices import build_matrix, integer_spec
 from rankfold.models.runtime.rankfold_packing import (
     from_kernel_layout,
     pack_bits,
@@ -16,7 +16,7 @@ KINDS = {
     "int8-columns": int8(1),
     "mixed-rows": mixed(0, 13),
     "mixed-columns": mixed(1, 32),
-    "int4": INT4,
+    **{f"{bits}-bit": integer_spec(bits) for bits in range(2, 9)},
     "sparse": {"type": "sparse", "count": 999},
 }
 every_kind = pytest.mark.parametrize("spec", KINDS.values(), ids=KINDS)
@@ -125,3 +125,23 @@ def test_kernel_layout_is_undone(rows):
 def test_bits_are_packed_lowest_first():
     assert pack_bits(torch.tensor([1, 2, 3]), 4).tolist() == [0x21, 0x03]
     assert unpack_bits(torch.tensor([5], dtype=torch.uint8), 1).tolist() == [1, 0, 1, 0, 0, 0, 0, 0]
+
+
+@pytest.mark.parametrize("bits", range(1, 9))
+@pytest.mark.parametrize("columns", [1, 13, 64])
+def test_each_row_is_one_little_endian_number(bits, columns):
+    values = torch.randint(2**bits, (columns, 3), generator=torch.Generator().manual_seed(0)).T
+    packed, size = pack_bits(values, bits), -(-columns * bits // 8)
+    for row, stream in zip(values.tolist(), packed.tolist(), strict=True):
+        assert bytes(stream) == sum(value << bits * at for at, value in enumerate(row)).to_bytes(
+            size, "little"
+        )
+    assert unpack_bits(packed, bits)[:, :columns].tolist() == values.tolist()
+
+
+@pytest.mark.parametrize("bits", range(2, 9))
+def test_an_integer_weight_is_its_code_less_the_zero_times_the_scale(bits):
+    matrix, group = make(integer_spec(bits), 5, 75, torch.float32), torch.arange(75) // 64
+    codes = torch.randint(2**bits, (5, 75))
+    matrix.codes.copy_(pack_bits(codes, bits))
+    assert torch.equal(matrix.dense(), (codes - matrix.zeros[:, group]) * matrix.scales[:, group])

@@ -5,7 +5,7 @@ from safetensors.torch import save_file
 
 from rankfold.models.blueprint import Blueprint
 from rankfold.models.runtime.rankfold_forms import install_forms, projection_shape
-from rankfold.models.runtime.rankfold_matrices import SparseMatrix
+from rankfold.models.runtime.rankfold_matrices import IntegerMatrix, SparseMatrix
 from rankfold.models.runtime.rankfold_packing import pack_bits
 from rankfold.models.writing import describing_files
 from support.tiny import make_model, random_tokens
@@ -60,9 +60,18 @@ def randomize(module):
         elif leaf == "scales":
             size = 1 if hasattr(module, "core") else 0.02 if tensor.ndim == 2 else 0.0015
             tensor.uniform_(0.5 * size, 1.5 * size)
+        elif leaf == "bias" and "outputs" in getattr(module, "spec", ()):
+            tensor.normal_(std=0.1)
         elif leaf == "values":
             tensor.normal_(std=tensor.shape[1] ** -0.5 if tensor.ndim == 2 else 0.3)
     for matrix in module.modules():
+        if isinstance(matrix, IntegerMatrix) and matrix.bits != 4:
+            middle = 2 ** (matrix.bits - 1)
+            matrix.zeros.random_(middle - 1, middle + 1)
+            matrix.scales.mul_(8 / middle)
+            matrix.codes.copy_(
+                pack_bits(torch.randint(2 * middle, (matrix.rows, matrix.columns)), matrix.bits)
+            )
         if isinstance(matrix, SparseMatrix):
             matrix.mask.copy_(pack_bits(torch.randperm(matrix.rows * matrix.columns) < matrix.count, 1))
     return module

@@ -2,16 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from .rankfold_matrices import FloatMatrix, Matrix, build_matrix, multiply, multiply_by_head
+from .rankfold_matrices import Spec as Spec
 from .rankfold_sharing import SharedInput
 
-Spec = dict[str, Any]
 _FLOAT = {"type": "float"}
 # Putting one output of the pivot form in its place takes about as long as this many multiplications.
 _GATHER_COST = 512
@@ -33,13 +33,18 @@ class Form(nn.Module):
         shape = projection_shape(original)
         if shape is None:
             raise ValueError(f"config.json compresses a {type(original).__name__}, which is no projection")
-        self.out_features, self.in_features = shape
+        # An MLP that has lost channels is narrower than its config says.
+        self.out_features: int = spec.get("outputs", shape[0])
+        self.in_features: int = spec.get("inputs", shape[1])
         self.spec = spec
         # A loader that knows nothing of this module stops at the wrong shape. Given no such key, it would
         # make up a random matrix and say nothing.
         self.weight = nn.Buffer(torch.empty(0, dtype=original.get_parameter("weight").dtype))
         self.bias: nn.Parameter | None
-        self.register_parameter("bias", original._parameters["bias"])
+        bias = original._parameters["bias"]
+        if bias is not None and "outputs" in spec:
+            bias = nn.Parameter(bias.new_empty(self.out_features), bias.requires_grad)
+        self.register_parameter("bias", bias)
         self.shared: SharedInput | None = None
         self.place = 0  # of its first matrix among those of `shared`
 

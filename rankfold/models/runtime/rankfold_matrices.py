@@ -16,7 +16,9 @@ from .rankfold_packing import (
     unpack_bits,
 )
 
-INT4_GROUP = 64
+Spec = dict[str, Any]
+
+GROUP = 64  # columns that share a scale and a zero
 # Above these, converting the matrix once is faster than the kernel.
 _INT8_KERNEL_TOKENS = 32
 _INT4_KERNEL_TOKENS = 512
@@ -46,6 +48,8 @@ def _needs_gradient(x: Tensor) -> bool:
 
 
 class Matrix(nn.Module):
+    bits: int | None = None  # of an integer matrix's codes
+
     def __init__(self, rows: int, columns: int) -> None:
         super().__init__()
         self.rows, self.columns = rows, columns
@@ -206,22 +210,26 @@ class RepackedMatrix(Matrix):
             self.prepare()
 
 
-class Int4Matrix(RepackedMatrix):
-    """(code − zero) · scale, in groups of 64 along the input."""
+class IntegerMatrix(RepackedMatrix):
+    """(code − zero) · scale, with codes of 2 to 8 bits, in groups of 64 along the input."""
 
     replaced = "codes"
+    bits: int
     codes: Tensor | None
 
-    def __init__(self, rows: int, columns: int, dtype: torch.dtype) -> None:
+    def __init__(self, rows: int, columns: int, dtype: torch.dtype, bits: int = 4) -> None:
         super().__init__(rows, columns)
-        groups = -(-columns // INT4_GROUP)
-        self.codes = nn.Buffer(torch.empty(rows, -(-columns // 2), dtype=torch.uint8))
+        self.bits = bits
+        self._shift = 8 - 2 ** (bits - 1)  # centres narrow codes in the kernel's range
+        groups = -(-columns // GROUP)
+        self.codes = nn.Buffer(torch.empty(rows, -(-columns * bits // 8), dtype=torch.uint8))
         self.scales = nn.Buffer(torch.empty(rows, groups, dtype=dtype))
         self.zeros = nn.Buffer(torch.empty(rows, groups, dtype=torch.uint8))
 
     def _repacked(self, stored: Tensor) -> Tensor | None:
-        suits = self.scales.dtype == torch.bfloat16 and self.columns % INT4_GROUP == 0 and self.rows % 16 == 0
-        return to_kernel_layout(unpack_bits(stored, 4)) if suits and has_int4_kernel(stored.device) else None
+        suits = self.scales.dtype == torch.bfloat16 and self.columns % GROUP == 0 and self.rows % 16 == 0
+        suits = suits and self.bits <= 4 and has_int4_kernel(stored.device)
+        return to_kernel_layout(unpack_bits(stored, self.bits) + self._shift) if suits else None
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         target = fn(self.scales.new_empty(0))
@@ -238,25 +246,25 @@ class Int4Matrix(RepackedMatrix):
         return () if self.rows % TILE_ROWS else ("ready", "scales", "zeros")
 
     def blank(self, rows: int) -> Matrix:
-        return Int4Matrix(rows, self.columns, self.scales.dtype)
+        return IntegerMatrix(rows, self.columns, self.scales.dtype, self.bits)
 
     def _codes(self) -> Tensor:
         if self.ready is not None:
-            return from_kernel_layout(self.ready, self.rows, self.columns)
+            return from_kernel_layout(self.ready, self.rows, self.columns) - self._shift
         assert self.codes is not None
-        return unpack_bits(self.codes, 4)
+        return unpack_bits(self.codes, self.bits)[:, : self.columns]
 
     def stored(self) -> Tensor:
         codes = self._codes()
-        if self.ready is not None and not torch.equal(to_kernel_layout(codes), self.ready):
+        if self.ready is not None and not torch.equal(to_kernel_layout(codes + self._shift), self.ready):
             raise RuntimeError(
                 f"cannot read back the int4 layout of torch {torch.__version__} on {codes.device}"
             )
-        return pack_bits(codes, 4)
+        return pack_bits(codes, self.bits)
 
     def dense(self) -> Tensor:
         codes = self._codes()
-        groups = pad(codes, (0, -codes.shape[1] % INT4_GROUP)).unflatten(1, (-1, INT4_GROUP))
+        groups = pad(codes, (0, -codes.shape[1] % GROUP)).unflatten(1, (-1, GROUP))
         values = groups.to(self.scales.dtype).sub_(self.zeros[..., None]).mul_(self.scales[..., None])
         return values.flatten(1)[:, : self.columns]
 
@@ -268,10 +276,10 @@ class Int4Matrix(RepackedMatrix):
         if self.ready is None or not self._suits_kernel(x):
             return super().forward(x)
         # The kernel computes (code − 8) · scale + offset. Keeping the offsets would cost a byte per group.
-        offsets = (8 - self.zeros.to(x.dtype)) * self.scales
+        offsets = (8 - self._shift - self.zeros.to(x.dtype)) * self.scales
         groups = torch.stack([self.scales.T, offsets.T], -1)
         kernel = torch._weight_int4pack_mm_for_cpu if x.is_cpu else torch._weight_int4pack_mm
-        y = kernel(x.reshape(-1, self.columns).contiguous(), self.ready, INT4_GROUP, groups)
+        y = kernel(x.reshape(-1, self.columns).contiguous(), self.ready, GROUP, groups)
         return y.view(*x.shape[:-1], self.rows)
 
     def by_head(self, x: Tensor) -> Tensor:
@@ -307,13 +315,24 @@ class SparseMatrix(RepackedMatrix):
         return self.values.new_zeros(self.rows, self.columns).masked_scatter_(self._support(), self.values)
 
 
-def build_matrix(spec: dict[str, Any], rows: int, columns: int, dtype: torch.dtype) -> Matrix:
+def integer_spec(bits: int) -> Spec:
+    """Four bits keep the spec that format 1 knows."""
+    return {"type": "int4"} if bits == 4 else {"type": "int", "bits": bits}
+
+
+def integer_bits(spec: Spec) -> int | None:
+    """The inverse of `integer_spec`; None for a matrix of another type."""
+    return spec.get("bits", 4) if spec.get("type") in ("int", "int4") else None
+
+
+def build_matrix(spec: Spec, rows: int, columns: int, dtype: torch.dtype) -> Matrix:
     options = dict(spec)
     kinds: dict[str, Callable[..., Matrix]] = {
         "float": FloatMatrix,
         "int8": Int8Matrix,
         "mixed": MixedMatrix,
-        "int4": Int4Matrix,
+        "int4": IntegerMatrix,
+        "int": IntegerMatrix,
         "sparse": SparseMatrix,
     }
     return kinds[options.pop("type")](rows, columns, dtype, **options)

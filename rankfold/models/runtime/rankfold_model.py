@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 from .rankfold_forms import install_forms, prepare_forms
 from .rankfold_probe import check_mode, install_latent_cache
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 ENTRY = "modeling_rankfold"
 _PARTS = ("attention", "forms", "latents", "matrices", "packing", "probe", "sharing", "model")
 

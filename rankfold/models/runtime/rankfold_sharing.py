@@ -70,7 +70,7 @@ class SharedInput:
             tensors = {name: getattr(matrix, name) for name in matrix.row_tensors()}
             if tensors and not any(tensor.is_meta for tensor in tensors.values()):
                 kind = tuple((name, t.dtype, t.device, t.shape[1:]) for name, t in tensors.items())
-                kinds[kind][place] = matrix
+                kinds[matrix.bits, kind][place] = matrix
         alike = max(kinds.values(), key=len, default={})
         self.stack = Stack(alike) if len(alike) > 1 else None
 
