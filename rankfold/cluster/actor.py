@@ -1,5 +1,6 @@
 """The Ray actor around a worker."""
 
+import gc
 import os
 import warnings
 from dataclasses import dataclass
@@ -45,6 +46,7 @@ class Actor:
             os.environ["HOME"] = home
         send_tensors_as_arrays()
         self._worker = make_worker(device)
+        gc.freeze()  # all workers would wait whenever one of them scans the libraries' objects
 
     def locate(self) -> tuple[str, str, int]:
         """Its node, that node's address, and its process."""

@@ -121,9 +121,14 @@ class StreamedModel:
         recorder.forward = record
 
     def _copy(self, layer: nn.Module) -> nn.Module:
-        shared = [module.config for module in layer.modules() if hasattr(module, "config")]
-        shared += [buffer for buffer in layer.buffers() if not buffer.is_meta]
-        return deepcopy(layer, {id(value): value for value in shared})
+        """New modules around the same configs and tensors. Loading replaces a tensor, and never writes to it."""
+        modules = list(layer.modules())
+        shared = [module.config for module in modules if hasattr(module, "config")]
+        known: dict[int, Any] = {id(value): value for value in (*shared, *layer.parameters(), *layer.buffers())}
+        # Each module has a dozen empty tables of hooks, which would take most of the time.
+        fields = (value for module in modules for value in vars(module).values())
+        known |= {id(value): value.copy() for value in fields if isinstance(value, dict | set) and not value}
+        return deepcopy(layer, known)
 
     def _placed(self, tensor: Tensor, like: Tensor) -> Tensor:
         return tensor.to(self.device, non_blocking=True).to(like.dtype)

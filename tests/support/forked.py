@@ -1,5 +1,6 @@
 """Workers in real processes with real collectives, without the seconds that a Ray actor takes to start."""
 
+import gc
 import multiprocessing
 import pickle
 import tempfile
@@ -31,6 +32,7 @@ def _serve(pipe, make_worker, device, simulated, blind):
             stack.enter_context(patch.object(tensor_files, "_identity", side_effect=FileNotFoundError))
         worker = cloudpickle.loads(make_worker)(device)
         worker.simulated_gpu = gpu
+        gc.freeze()
         while True:
             step, args = pickle.loads(pipe.recv_bytes())
             try:
