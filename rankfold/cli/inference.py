@@ -24,6 +24,7 @@ from rankfold.errors import InputError, plain
 _TEXT_MEASURES = {
     "perplexity": "perplexity",
     "reference_perplexity": "of reference",
+    "ratio": "ratio",
     "accuracy": "accuracy",
     "reference_accuracy": "of reference",
     "kl": "KL",
@@ -43,10 +44,12 @@ def _tables(result: dict[str, Any]) -> list[Any]:
     parts: list[Any] = [Text(result["model"], style="bold")] if "model" in result else []
     if result["perplexity"]:
         keys = [key for key in _TEXT_MEASURES if key in result]
-        rows = [
-            [name, *(f"{result[key][name]:.4f}" if name in result[key] else "" for key in keys)]
-            for name in result["perplexity"]
-        ]
+        rows = []
+        for name in result["perplexity"]:
+            for label, suffix in ((name, ""), ("  standard error", "_stderr")):
+                values = [result.get(key + suffix, {}).get(name) for key in keys]
+                if any(value is not None for value in values):
+                    rows.append([label, *("" if value is None else f"{value:.4f}" for value in values)])
         parts.append(table(["data", *(_TEXT_MEASURES[key] for key in keys)], rows))
     rows = []
     for task, metrics in result.get("tasks", {}).items():
@@ -124,7 +127,7 @@ def evaluate(
             if job
             else [score_checkpoint(ModelHandle(model, trust_remote_code), request, cluster)]
         )
-        several = job is not None and isinstance(job.keep, list)
+        several = job is not None and job.outputs != [job.output]
         tables = Group(*(part for result in results for part in _tables(result)))
         show(as_json, results if several else results[0], tables)
 

@@ -5,7 +5,7 @@ import time
 from dataclasses import asdict
 from typing import Any
 
-from pydantic import BaseModel, field_validator
+from pydantic import BaseModel, ValidationError, field_validator
 
 from rankfold.config.job import Job
 from rankfold.errors import without_passwords
@@ -38,19 +38,33 @@ class JobStatus(BaseModel):
         return str(Position(**self.model_dump(include=set(Position.__dataclass_fields__))))
 
 
+class StoredStatus(BaseModel):
+    """What a store's `status.json` holds."""
+
+    state: str
+    position: Position | None
+    message: str | None
+    updated: float
+
+
+def stored_status(root: StoreRoot) -> StoredStatus | None:
+    if (fields := root.read_status()) is None:
+        return None
+    try:
+        return StoredStatus.model_validate(fields)
+    except ValidationError:
+        message = f"{root.folder.location}/status.json is damaged; a run writes it again"
+        return StoredStatus(state="unknown", position=None, message=message, updated=0)
+
+
 def in_store(job: Job, name: str) -> JobStatus:
-    status = StoreRoot(job.store_location).read_status()
+    status = stored_status(StoreRoot(job.store_location))
     if status is None:
         return JobStatus(job=name, state="not started", output=job.output)
-    if status["state"] == "running" and time.time() - status["updated"] > _SILENT_SECONDS:
-        status |= {"state": "failed", "message": "it was killed; the same command resumes it"}
-    return JobStatus(
-        job=name,
-        state=status["state"],
-        output=job.output,
-        message=status["message"],
-        **status["position"] or {},
-    )
+    if status.state == "running" and time.time() - status.updated > _SILENT_SECONDS:
+        status.state, status.message = "failed", "it was killed; the same command resumes it"
+    position = asdict(status.position) if status.position else {}
+    return JobStatus(job=name, state=status.state, output=job.output, message=status.message, **position)
 
 
 def on_cluster(address: str, job_id: str | None) -> list[JobStatus]:

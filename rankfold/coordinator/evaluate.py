@@ -15,6 +15,7 @@ from rankfold.inference.generation import Prompt, generate
 from rankfold.inference.scoring import Scores, score
 from rankfold.models.checkpoint import Checkpoint
 from rankfold.reporting.report import Quality, Sample
+from rankfold.reporting.samples import clipped, repeats_itself
 from rankfold.storage.hashing import artifact_key
 from rankfold.storage.store import Artifact
 from rankfold.workers.stages.generate import Sampling
@@ -23,14 +24,16 @@ log = logging.getLogger(__name__)
 
 # Not taken from the user's data, because reports are published with their checkpoints.
 _PROMPTS = ("The three primary colours are", "Why do the seasons change?", "Once upon a time, a young fox")
-_SAMPLE_TOKENS = 32
+# Enough for a loop of several sentences to come round twice. A short context gets fewer.
+_SAMPLE_TOKENS, _FEWEST_SAMPLE_TOKENS = 128, 32
 
 
 def _qualities(context: Context, exported: Checkpoint) -> dict[str, Quality]:
     plan, corpora = context.plan, context.windows.evaluation
 
     def measure() -> Artifact:
-        found = score(context.engine, exported, plan.structure, corpora, (plan.checkpoint, plan.structure))
+        source = plan.checkpoint, plan.structure
+        found = score(context.engine, exported, plan.structure, corpora, source, with_drift=True)
         return Artifact(facts={name: asdict(scores) for name, scores in found.items()})
 
     models = [model_key(context.store, exported), context.keys.model]
@@ -49,6 +52,10 @@ def _qualities(context: Context, exported: Checkpoint) -> dict[str, Quality]:
             calibration_overlap=overlap(sequences, context.windows.calibration),
             kl=scores.kl,
             top1_agreement=scores.top1_agreement,
+            dense_stderr=scores.reference_perplexity_stderr,
+            compressed_stderr=scores.perplexity_stderr,
+            ratio_stderr=scores.ratio_stderr,
+            kl_stderr=scores.kl_stderr,
             drift=[round(value, 5) for value in scores.drift],
             dense_accuracy=scores.reference_accuracy,
             accuracy=scores.accuracy,
@@ -60,22 +67,36 @@ def _samples(context: Context, exported: Checkpoint) -> list[Sample]:
     plan, text = context.plan, context.windows.text
     ends = text.end_tokens(plan.checkpoint.blueprint.config)
     starts = [text.prompt(prompt) for prompt in _PROMPTS]
-    if max(map(len, starts)) + _SAMPLE_TOKENS > (plan.structure.context or 1 << 30):
+    count = min(_SAMPLE_TOKENS, (plan.structure.context or 1 << 30) - max(map(len, starts)))
+    if count < _FEWEST_SAMPLE_TOKENS:
         raise InputError("the model's context is too short")
     check_vocabulary(torch.tensor(max(map(max, starts))), plan.structure)
-    prompts = [Prompt(number, tokens, _SAMPLE_TOKENS) for number, tokens in enumerate(starts)]
+    prompts = [Prompt(number, tokens, count) for number, tokens in enumerate(starts)]
+
+    def stop(tokens: list[int]) -> bool:
+        return tokens[-1] in ends or repeats_itself(tokens)
 
     def write(checkpoint: Checkpoint) -> Artifact:
         own = (context.engine, checkpoint, plan.structure, prompts, Sampling())
-        written = generate(*own, lambda tokens: tokens[-1] in ends, "write samples", resident=True)
-        return Artifact(facts={"tokens": written})
+        return Artifact(facts={"tokens": generate(*own, stop, "write samples", resident=True)})
 
-    texts = []
-    for checkpoint in (plan.checkpoint, exported):
-        settings = [starts, sorted(ends), _SAMPLE_TOKENS]
+    def written(checkpoint: Checkpoint) -> list[list[int]]:
+        settings = [starts, sorted(ends), count]
         key = artifact_key("samples", model=model_key(context.store, checkpoint), settings=settings)
-        texts.append(map(text.decode, context.store.cached(key, partial(write, checkpoint)).facts["tokens"]))
-    return [Sample(prompt=p, dense=d, compressed=c) for p, d, c in zip(_PROMPTS, *texts, strict=True)]
+        return context.store.cached(key, partial(write, checkpoint)).facts["tokens"]
+
+    return [
+        Sample(
+            prompt=prompt,
+            dense=clipped(text.decode(dense)),
+            compressed=clipped(text.decode(compressed)),
+            dense_repeats=repeats_itself(dense),
+            compressed_repeats=repeats_itself(compressed),
+        )
+        for prompt, dense, compressed in zip(
+            _PROMPTS, written(plan.checkpoint), written(exported), strict=True
+        )
+    ]
 
 
 def evaluate(context: Context, output: str) -> tuple[dict[str, Quality], list[Sample]]:

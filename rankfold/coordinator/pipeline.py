@@ -60,7 +60,7 @@ def _compress(context: Context, budget: Budget, finished: list[Report]) -> None:
 def _judge(context: Context, budget: Budget) -> Report:
     job, output, seconds = context.plan.job, Output(budget.output), context.engine.progress.seconds
     report = read_report(output)
-    report.output, report.job = budget.output, job.model_dump(mode="json")
+    report.output, report.size, report.job = budget.output, job.size, job.model_dump(mode="json")
     report.untouched, report.perplexity, report.samples = context.plan.untouched(), {}, []
     if context.windows.evaluation:
         with output.folder.on_disk(job.cluster.scratch) as path:

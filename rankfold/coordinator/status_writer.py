@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 
+from rankfold.cluster.job_status import stored_status
 from rankfold.errors import displayable
 from rankfold.reporting.position import STATUS_SECONDS
 from rankfold.reporting.progress import Progress
@@ -24,11 +25,9 @@ def status_writer(root: StoreRoot, progress: Progress) -> Iterator[None]:
         while not ending.wait(STATUS_SECONDS):
             tell("running")
 
-    earlier = root.read_status()
-    if earlier and earlier["state"] != "succeeded" and (position := earlier["position"]):
-        log.info(
-            "resuming; the last run had reached %s, %s", position["stage"], position["unit"] or "its start"
-        )
+    earlier = stored_status(root)
+    if earlier and earlier.state != "succeeded" and (position := earlier.position):
+        log.info("resuming; the last run had reached %s, %s", position.stage, position.unit or "its start")
     ending, thread = threading.Event(), threading.Thread(target=repeat, daemon=True)
     state, message = "succeeded", None
     tell("running")

@@ -26,7 +26,10 @@ from rankfold.workers.worker import OWN, REFERENCE
 
 @dataclass(frozen=True)
 class Scores:
-    """Means over every predicted token of a corpus, or for accuracy over its questions."""
+    """Means over every predicted token of a corpus, or for accuracy over its questions.
+
+    Standard errors come from the spread between windows, so one window has none.
+    """
 
     perplexity: float
     accuracy: float | None = None
@@ -35,6 +38,11 @@ class Scores:
     kl: float | None = None  # KL(reference ‖ model), in nats
     top1_agreement: float | None = None
     drift: list[float] = field(default_factory=list)  # after each layer
+    ratio: float | None = None  # perplexity ÷ the reference's
+    perplexity_stderr: float | None = None
+    reference_perplexity_stderr: float | None = None
+    ratio_stderr: float | None = None  # paired by window
+    kl_stderr: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,6 +76,17 @@ def _begin(engine: Engine, workload: _Scoring, sequences: Sequences) -> None:
     engine.begin(replace(workload, occupied=occupied), sequences)
 
 
+def standard_error(sums: Tensor, counts: Tensor) -> float | None:
+    """Of the mean μ = Σs / Σn over tokens, from W windows' sums s and counts n of tokens.
+
+    Tokens of one window are not independent, so the windows are the sample: √(W/(W−1) Σ(s − μn)²) / Σn.
+    """
+    if (windows := int(counts.count_nonzero())) < 2:
+        return None
+    residuals = sums - counts * sums.sum() / counts.sum()
+    return math.sqrt(windows / (windows - 1)) * float(residuals.norm() / counts.sum())
+
+
 def _scores(sums: dict[str, Tensor], checkpoints: dict[str, Checkpoint], corpus: str) -> Scores:
     """`sums` holds a value for each sequence of the corpus; see `workers.stages.score.sequence_sums`."""
     total = {name: values.sum(0) for name, values in sums.items()}
@@ -77,8 +96,15 @@ def _scores(sums: dict[str, Tensor], checkpoints: dict[str, Checkpoint], corpus:
         if not math.isfinite(perplexity[side]):
             raise RankfoldError(f"the loss of {checkpoint.source.name} on {corpus} is not finite")
         accuracy[side] = float(total[f"{side} right"] / total["asked"]) if total["asked"] else None
+
+    def error_of_exp(value: float, losses: Tensor) -> float | None:
+        error = standard_error(losses, sums["predicted"])
+        return error and value * error  # to first order
+
+    errors = {side: error_of_exp(value, sums[f"{side} loss"]) for side, value in perplexity.items()}
     if REFERENCE not in checkpoints:
-        return Scores(perplexity[OWN], accuracy[OWN])
+        return Scores(perplexity[OWN], accuracy[OWN], perplexity_stderr=errors[OWN])
+    ratio = perplexity[OWN] / perplexity[REFERENCE]
     return Scores(
         perplexity[OWN],
         accuracy[OWN],
@@ -87,6 +113,11 @@ def _scores(sums: dict[str, Tensor], checkpoints: dict[str, Checkpoint], corpus:
         kl=float(total["kl"] / total["predicted"]),
         top1_agreement=float(total["agreed"] / total["predicted"]),
         drift=(total["drift"] / total["tokens"]).tolist(),
+        ratio=ratio,
+        perplexity_stderr=errors[OWN],
+        reference_perplexity_stderr=errors[REFERENCE],
+        ratio_stderr=error_of_exp(ratio, sums[f"{OWN} loss"] - sums[f"{REFERENCE} loss"]),
+        kl_stderr=standard_error(sums["kl"], sums["predicted"]),
     )
 
 
@@ -96,15 +127,19 @@ def score(
     structure: Structure,
     corpora: dict[str, Sequences],
     reference: tuple[Checkpoint, Structure] | None = None,
+    with_drift: bool = False,
 ) -> dict[str, Scores]:
-    """All corpora go through each layer together, and a reference goes in step, so no logits are kept."""
+    """All corpora go through each layer together, and a reference goes in step, so no logits are kept.
+
+    `with_drift` needs a reference of the same depth and width.
+    """
     pool, sequences = engine.pool, Sequences.join(corpora.values())
     dtype = engine.compute_dtype(checkpoint.dtype, gradients=False)
     workload = _Scoring(checkpoint, structure, sequences.length, dtype.itemsize)
     sides, twins = {OWN: checkpoint}, False
     if reference:
         sides[REFERENCE], other_dtype = reference[0], engine.compute_dtype(reference[0].dtype, False)
-        # A compressed model and its source differ in their layers alone, so they can share all else.
+        # Models that differ in their layers alone can share all else.
         if twins := ends_key(checkpoint) == ends_key(reference[0]):
             workload = replace(workload, checkpoint=reference[0])
         else:
@@ -126,7 +161,7 @@ def score(
                 engine.feeder.open(own)
                 pool.run(stage.copy_inputs)
         for place in engine.feeder.walk([sides[side].layer(index) for index, side in order]):
-            (index, side), drift = order[place], twins and order[place][1] == REFERENCE
+            (index, side), drift = order[place], with_drift and order[place][1] == REFERENCE
             found = pool.run(stage.score_layer, index, side, models[side], drift)
             drifts += [list(chain(*found))] * drift
             advance(f"layer {index}")

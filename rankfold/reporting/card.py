@@ -3,8 +3,9 @@
 import json
 from typing import Any
 
-from rankfold.reporting.figures import all_rows, scored_on, size_rows
+from rankfold.reporting.figures import all_rows, errors_sentence, scored_on, size_rows
 from rankfold.reporting.public import Origin, public_job, with_public_names
+from rankfold.reporting.rank_map import RankMap
 from rankfold.reporting.rendering import render
 from rankfold.reporting.report import Report
 from rankfold.reporting.warnings import untouched_sentence, warnings_of
@@ -15,7 +16,8 @@ _LICENCE_FILES = ("licen", "copying", "notice", "use_policy")
 def _front_matter(report: Report, origin: Origin, sees_images: bool) -> dict[str, Any]:
     # The hub refuses a `base_model` that is not one of its ids.
     matter: dict[str, Any] = {"base_model": origin.hub_id} if origin.hub_id else {}
-    if origin.hub_id and report.job["precision"] != "source":
+    rounded = any(matrix.bits for matrix in report.matrices.values())
+    if origin.hub_id and (rounded or report.job["precision"] not in ("source", "auto")):
         matter["base_model_relation"] = "quantized"
     return {
         **matter,
@@ -41,6 +43,8 @@ def render_card(
         brief=brief,
         rows=size_rows(report) if brief else all_rows(report),
         scored_on=scored_on,
+        errors=errors_sentence(report),
+        kept=RankMap.of(report.matrices).summary(),
         warnings=warnings_of(report),
         untouched=untouched_sentence(report.untouched, report.bytes.model_before),
         folder=json.dumps(job["output"], ensure_ascii=False),

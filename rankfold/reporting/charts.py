@@ -22,14 +22,20 @@ _SETTINGS = {
 _MOST_MARKERS = 12
 
 
+class Point(NamedTuple):
+    x: float
+    y: float
+    error: float = 0  # of y
+
+
 class Line(NamedTuple):
     label: str
-    points: tuple[tuple[float, float], ...]
+    points: tuple[Point, ...]
     colour: str
     style: str
 
     @classmethod
-    def numbered(cls, number: int, label: str, points: list[tuple[float, float]]) -> "Line":
+    def numbered(cls, number: int, label: str, points: list[Point]) -> "Line":
         """Lines of the same number look alike in every chart."""
         turn, place = divmod(number, len(_COLOURS))
         return cls(label, tuple(sorted(points)), _COLOURS[place], _STYLES[turn % len(_STYLES)])
@@ -64,8 +70,11 @@ def draw(chart: Chart) -> str:
         axes = figure.add_axes((0.17, 0.16, 0.79, 0.8))
         for line in chart.lines:
             marker = "o" if len(line.points) <= _MOST_MARKERS else ""
-            x, y = zip(*line.points, strict=True)
+            x, y, _ = zip(*line.points, strict=True)
             axes.plot(x, y, color=line.colour, linestyle=line.style, marker=marker, markersize=4)
+            if uncertain := [point for point in line.points if point.error]:
+                x, y, errors = zip(*uncertain, strict=True)
+                axes.errorbar(x, y, errors, fmt="none", color=line.colour, elinewidth=1, capsize=3)
         if chart.logarithmic:
             axes.set_yscale("log")
             axes.minorticks_off()

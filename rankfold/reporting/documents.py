@@ -20,8 +20,15 @@ from rankfold.storage.output import CARD, DOCUMENTS, PAGE, REPORT, Output
 
 log = logging.getLogger(__name__)
 
-# About what a card and a page take.
-DOCUMENT_BYTES = 16_000
+# About what a card and a page take, with samples of the greatest length.
+DOCUMENT_BYTES = 21_000
+# What the page's map adds for a matrix, and its charts for a list of up to three sizes on two corpora.
+_PER_MATRIX, _COMPARISON = 100, 22_000
+
+
+def document_bytes(matrices: int, compares_budgets: bool) -> int:
+    """The room that a card and a page need, short of many corpora or a long list of guards."""
+    return DOCUMENT_BYTES + _PER_MATRIX * matrices + _COMPARISON * compares_budgets
 
 
 @cache
@@ -32,7 +39,7 @@ def _layout() -> list[str]:
 
 
 def _output_of(report: Report) -> Output:
-    return Output(report.output, report.job["size"])
+    return Output(report.output, report.size)
 
 
 def read_report(output: Output) -> Report:
@@ -44,7 +51,7 @@ def read_report(output: Output) -> Report:
 
 def _report_json(report: Report, room: float) -> bytes:
     indented = report.model_dump_json(indent=2).encode() + b"\n"
-    if len(indented) + DOCUMENT_BYTES <= room:
+    if len(indented) + document_bytes(len(report.matrices), isinstance(report.job["size"], list)) <= room:
         return indented
     if len(content := report.model_dump_json().encode()) <= room:
         return content

@@ -27,11 +27,30 @@ def size_rows(report: Report) -> list[Row]:
     ]
 
 
+def with_error(value: float, error: float | None, form: str) -> str:
+    """`form` is the value's format. The error gets as many decimals, or more if it would read as zero."""
+    text = format(value, form)
+    if error is None:
+        return text
+    shown = f"{error:.{len(text.partition('.')[2])}f}"
+    return f"{text} ± {shown if float(shown) and 'e' not in text else format(error, '.1g')}"
+
+
+def perplexities(quality: Quality) -> tuple[str, str]:
+    """The dense model's and the compressed one's."""
+    return (
+        with_error(quality.dense, quality.dense_stderr, ".2f"),
+        with_error(quality.compressed, quality.compressed_stderr, ".2f"),
+    )
+
+
 def quality_rows(quality: Quality) -> Iterator[Row]:
-    dense, compressed = quality.dense, quality.compressed
-    yield Row("perplexity", f"{dense:.2f}", f"{compressed:.2f}", f"{compressed / dense:.2f}×")
+    ratio = with_error(quality.ratio, quality.ratio_stderr, ".3f")
+    yield Row(
+        "perplexity", *perplexities(quality), f"{ratio}×" if quality.ratio_stderr is None else f"({ratio})×"
+    )
     if quality.kl is not None:
-        yield Row("KL", "", f"{quality.kl:#.3g}")
+        yield Row("KL", "", with_error(quality.kl, quality.kl_stderr, "#.3g"))
     if quality.top1_agreement is not None:
         yield Row("top-1 agreement", "", f"{quality.top1_agreement:.1%}")
     if (before := quality.dense_accuracy) is not None and (after := quality.accuracy) is not None:
@@ -44,6 +63,18 @@ def all_rows(report: Report) -> list[Row]:
         for corpus, quality in report.perplexity.items()
         for row in quality_rows(quality)
     ]
+
+
+def errors_sentence(report: Report) -> str:
+    """Empty if no figure has an error."""
+    if all(quality.ratio_stderr is None for quality in report.perplexity.values()):
+        return ""
+    return "± is one standard error, from the spread between windows; the ratio's is paired by window."
+
+
+def budget_label(report: Report) -> str:
+    """The value of the job's `size` or `keep` that this output answers."""
+    return show_bytes(report.size) if report.size else f"{report.keep:g}"
 
 
 def scored_on(quality: Quality) -> str:

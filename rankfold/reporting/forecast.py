@@ -6,6 +6,7 @@ from pydantic import BaseModel
 class PlannedOutput(BaseModel):
     output: str
     keep: float
+    size: int | None = None  # this output's limit, if the job gave `size`
     targets: int
     tensors: int
     resident: int | None  # None where it depends on the data, as for a sparse core

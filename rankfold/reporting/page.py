@@ -3,19 +3,21 @@
 from collections.abc import Callable, Sequence
 
 from rankfold.reporting import figures
-from rankfold.reporting.charts import Chart, Line, draw
+from rankfold.reporting.charts import Chart, Line, Point, draw
 from rankfold.reporting.public import Origin, public_job, with_public_names
-from rankfold.reporting.rank_map import RankMap, share_kept
+from rankfold.reporting.rank_map import RankMap
 from rankfold.reporting.rendering import render
 from rankfold.reporting.report import Quality, Report
 from rankfold.reporting.warnings import guards, untouched_sentence, warnings_of
 
 _LOGARITHMIC_RATIO = 20
+# A value and its standard error.
+_Measured = tuple[float | None, float | None]
 
 
 def _drift_chart(report: Report) -> Chart:
     lines = (
-        Line.numbered(number, name, [(layer, 100 * drift) for layer, drift in enumerate(quality.drift)])
+        Line.numbered(number, name, [Point(layer, 100 * drift) for layer, drift in enumerate(quality.drift)])
         for number, (name, quality) in enumerate(report.perplexity.items())
         if quality.drift
     )
@@ -27,22 +29,25 @@ def _budget_charts(budgets: list[Report]) -> tuple[Chart, Chart]:
     dense_size = budgets[0].bytes.model_before
     unit, factor = ("GB", 1e9) if dense_size >= 1e9 else ("MB", 1e6)
 
-    def points(values: Sequence[float | None], dense: float) -> list[tuple[float, float]]:
-        pairs = zip(budgets, values, strict=True)
-        known = [(report.bytes.model_after / factor, value) for report, value in pairs if value is not None]
-        return known and [*known, (dense_size / factor, dense)]
+    def points(values: Sequence[_Measured], dense: float) -> list[Point]:
+        known = [
+            Point(report.bytes.model_after / factor, value, error or 0)
+            for report, (value, error) in zip(budgets, values, strict=True)
+            if value is not None
+        ]
+        return known and [*known, Point(dense_size / factor, dense)]
 
-    def lines(measure: Callable[[Quality], float | None], dense: float) -> tuple[Line, ...]:
+    def lines(measure: Callable[[Quality], _Measured], dense: float) -> tuple[Line, ...]:
         return tuple(
             Line.numbered(number, name, found)
             for number, name in enumerate(budgets[0].perplexity)
             if (found := points([measure(report.perplexity[name]) for report in budgets], dense))
         )
 
-    ratios, kls = lines(lambda quality: quality.compressed / quality.dense, 1), lines(lambda q: q.kl, 0)
-    if predicted := points([report.predicted_kl for report in budgets], 0):
+    ratios, kls = lines(lambda q: (q.ratio, q.ratio_stderr), 1), lines(lambda q: (q.kl, q.kl_stderr), 0)
+    if predicted := points([(report.predicted_kl, None) for report in budgets], 0):
         kls += (Line("predicted", tuple(sorted(predicted)), "#888888", "dashed"),)
-    steep = any(ratio > _LOGARITHMIC_RATIO for line in ratios for _, ratio in line.points)
+    steep = any(point.y > _LOGARITHMIC_RATIO for line in ratios for point in line.points)
     size = f"whole model, {unit}"
     return (
         Chart(size, "perplexity ÷ dense", ratios, "{x:g}×", y_floor=None, logarithmic=steep),
@@ -53,7 +58,9 @@ def _budget_charts(budgets: list[Report]) -> tuple[Chart, Chart]:
 def render_page(report: Report, budgets: list[Report], origin: Origin, brief: bool = False) -> bytes:
     """`budgets` are the job's finished reports, this one included. A `brief` page has the figures alone."""
     report = with_public_names(report)
-    budgets = sorted(map(with_public_names, budgets), key=lambda other: -other.keep)
+    budgets = sorted(
+        map(with_public_names, budgets), key=lambda other: (other.size, other.keep), reverse=True
+    )
     return render(
         "report.html",
         report=report,
@@ -66,7 +73,6 @@ def render_page(report: Report, budgets: list[Report], origin: Origin, brief: bo
         guards=guards(report),
         untouched=untouched_sentence(report.untouched, report.bytes.model_before),
         map=RankMap.of(report.matrices),
-        share_kept=share_kept,
         draw=draw,
         drift_chart=_drift_chart(report),
         budget_charts=_budget_charts(budgets),

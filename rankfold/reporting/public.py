@@ -60,7 +60,7 @@ def _short_data(data: Any) -> Any:
 
 def public_job(report: Report, origin: Origin) -> dict[str, Any]:
     """A job file for this one output, without its defaults."""
-    job = Job.model_validate(report.job).model_dump(
+    job = Job.model_validate(report.job | {"size": report.size}).model_dump(
         mode="json", exclude_defaults=True, exclude={"cluster", "store"}
     )
     job |= {"model": origin.name, "output": PurePosixPath(report.output).name or "out"}

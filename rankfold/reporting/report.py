@@ -42,9 +42,18 @@ class Quality(BaseModel):
     calibration_overlap: float  # the share of this text that was also calibration text
     kl: float | None = None  # KL(dense ‖ compressed), in nats a token
     top1_agreement: float | None = None
+    # Standard errors, from the spread between windows. None for one window, and in earlier releases' scores.
+    dense_stderr: float | None = None
+    compressed_stderr: float | None = None
+    ratio_stderr: float | None = None  # of compressed ÷ dense, paired by window
+    kl_stderr: float | None = None
     drift: list[float] = []  # each token's ‖compressed − dense‖ / ‖dense‖ after each layer, as a mean
     dense_accuracy: float | None = None  # where the rows are multiple-choice questions
     accuracy: float | None = None
+
+    @property
+    def ratio(self) -> float:
+        return self.compressed / self.dense
 
 
 class Sample(BaseModel):
@@ -53,6 +62,8 @@ class Sample(BaseModel):
     prompt: str
     dense: str
     compressed: str
+    dense_repeats: bool = False
+    compressed_repeats: bool = False
 
 
 class Report(BaseModel):

@@ -8,8 +8,9 @@ from rich.text import Text
 
 from rankfold.config.units import show_bytes, show_seconds
 from rankfold.errors import plain
-from rankfold.reporting.figures import all_rows
+from rankfold.reporting.figures import all_rows, errors_sentence
 from rankfold.reporting.forecast import Forecast
+from rankfold.reporting.rank_map import RankMap
 from rankfold.reporting.report import Report
 from rankfold.reporting.warnings import untouched_sentence, warnings_of
 
@@ -26,7 +27,9 @@ def table(header: list[str], rows: Sequence[Sequence[str]]) -> Table:
 def summarise(report: Report) -> RenderableType:
     found = warnings_of(report)
     times = ", ".join(f"{stage} {show_seconds(seconds)}" for stage, seconds in report.seconds.items())
+    header, *kept = RankMap.of(report.matrices).summary()
     lines = [
+        errors_sentence(report),
         untouched_sentence(report.untouched, report.bytes.model_before),
         f"Time: {times}",
         f"Report: {report.output.rstrip('/')}/report.html",
@@ -34,6 +37,8 @@ def summarise(report: Report) -> RenderableType:
     ]
     return Group(
         Text(f"Wrote {report.output}", style="bold"),
+        table(header, kept),
+        Text(),
         table(["", "before", "after", ""], all_rows(report)),
         *(Text(line) for line in lines if line),
         *(Text(loss, style="bold") for loss in found.losses),
@@ -47,10 +52,11 @@ def _rank(share: float | None) -> str:
 
 
 def summarise_plan(plan: Forecast) -> RenderableType:
+    sized = plan.outputs[0].size is not None
     outputs = [
         [
             output.output,
-            f"{output.keep:.4g}",
+            show_bytes(output.size) if output.size else f"{output.keep:.4g}",
             show_bytes(output.tensors),
             *map(_rank, output.rank_by_precision.values()),
         ]
@@ -73,7 +79,14 @@ def summarise_plan(plan: Forecast) -> RenderableType:
         Text(untouched_sentence(plan.untouched, plan.model_bytes)),
         *([Text(f"Assumes {plan.assumed}.")] if plan.assumed else []),
         Text("\nEach output's size, and the share of the rank that each precision would leave at that size:"),
-        table(["output", "keep", "size", *plan.outputs[0].rank_by_precision], outputs),
+        table(
+            ["output", "size" if sized else "keep", "tensors", *plan.outputs[0].rank_by_precision], outputs
+        ),
+        *(
+            []
+            if sized
+            else [Text("With `size` in place of `keep`, `auto` also chooses each matrix's bit width.")]
+        ),
         Text(),
         table(["", "uses", "needs"], rows),
         Text(f"\nTime, roughly {show_seconds(sum(plan.seconds.values()))}: {times}"),

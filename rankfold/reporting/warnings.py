@@ -27,8 +27,8 @@ class Warnings:
 
 def _loss(quality: Quality) -> str | None:
     signs = []
-    if (ratio := quality.compressed / quality.dense) >= _RATIO:
-        signs.append(f"perplexity is {ratio:.2f} times the dense model's")
+    if quality.ratio >= _RATIO:
+        signs.append(f"perplexity is {quality.ratio:.2f} times the dense model's")
     elif quality.kl is not None and quality.kl >= _KL:
         signs.append(f"the KL from the dense model is {quality.kl:.2f} nats a token")
     before, after = quality.dense_accuracy, quality.accuracy
@@ -47,20 +47,32 @@ def _losses(report: Report) -> list[str]:
     return [f"Much quality is lost on {name}: {loss}." for name, loss in found.items() if loss]
 
 
-def _budget_remedies(report: Report) -> Iterator[str]:
+def _steps_to_auto_precision(report: Report) -> str:
+    """`size` brings `precision: auto` with it, unless the job names another precision."""
     job = report.job
-    budget = "`size`" if job["size"] else "`keep`"
-    truncated = any(matrix.rank is not None for matrix in report.matrices.values())
-    if job["precision"] != "source" and not truncated:
-        finer = "int8" if job["precision"] == "int4" else "source"
+    steps = {
+        "A `size` in place of `keep`": not report.size,
+        "`precision: auto`": report.size or job["precision"] != "source",
+        "`method: auto`": job["method"] != "auto",
+        "no `refine`": job["refine"],
+    }
+    first, *others = (step for step, needed in steps.items() if needed)
+    return f"{first}, with {' and '.join(others)}" if others else first
+
+
+def _budget_remedies(report: Report) -> Iterator[str]:
+    job, precision = report.job, report.job["precision"]
+    budget = "`size`" if report.size else "`keep`"
+    truncated = any(matrix.rank or matrix.kept_shape for matrix in report.matrices.values())
+    if precision not in ("source", "auto") and not truncated:
+        finer = "int8" if precision == "int4" else "source"
+        finer = "auto" if report.size and job["method"] == "auto" and not job["refine"] else finer
         yield f"`precision: {finer}` and a higher {budget}: nothing is truncated, so rounding is the cause."
         return
-    if job["precision"] != "int4":
-        needs = ["`method: auto`"] * (report.recipe["qkv"] == "tucker") + ["no `refine`"] * job["refine"]
-        together = f", with {' and '.join(needs)}" if needs else ""
-        yield f"`precision: int4`{together}: it leaves far more of the rank at the same size."
+    if precision != "auto":
+        yield f"{_steps_to_auto_precision(report)}: ranks, channels and bit widths then share the same bytes."
     yield f"A higher {budget}" + (" or `kv_keep`." if job.get("kv_keep") else ".")
-    if not job["refine"] and job["precision"] != "int4":
+    if not job["refine"] and precision not in ("int4", "auto"):
         yield "`refine: true`: it gains a little, and takes much longer."
 
 
@@ -119,6 +131,14 @@ def guards(report: Report) -> dict[str, dict[str, str]]:
     }
 
 
+def _loops(report: Report) -> Iterator[str]:
+    if count := sum(sample.compressed_repeats and not sample.dense_repeats for sample in report.samples):
+        yield (
+            f"The compressed model repeats itself in {count} of {len(report.samples)} greedy samples, "
+            "where the dense model does not."
+        )
+
+
 def warnings_of(report: Report) -> Warnings:
     losses = _losses(report)
     remedies = [*_method_remedies(report.job), *_budget_remedies(report), *_data_remedies(report.job)]
@@ -127,7 +147,7 @@ def warnings_of(report: Report) -> Warnings:
         for name, quality in report.perplexity.items()
         if quality.calibration_overlap >= _OVERLAP
     ]
-    return Warnings(losses, remedies if losses else [], [*overlaps, *guards(report)])
+    return Warnings(losses, remedies if losses else [], [*_loops(report), *overlaps, *guards(report)])
 
 
 def untouched_sentence(untouched: dict[str, int], model_bytes: int) -> str:

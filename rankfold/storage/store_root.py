@@ -84,11 +84,7 @@ class StoreRoot:
     def read_status(self) -> dict[str, Any] | None:
         if not self.check() or not self.folder.exists(_STATUS):
             return None
-        status = self._read_json(_STATUS)
-        if {"state", "position", "message", "updated"} <= status.keys():
-            return status
-        message = f"{self.folder.location}/{_STATUS} is damaged; a run writes it again"
-        return {"state": "unknown", "position": None, "message": message}
+        return self._read_json(_STATUS)
 
     def clean(self) -> int:
         """Removes what rankfold put here, and nothing else. Returns the bytes freed."""

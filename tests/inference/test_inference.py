@@ -121,13 +121,15 @@ def test_kl_and_agreement_equal_a_direct_computation(engine, models, name, other
     for corpus, sequences in corpora().items():
         windows = sequences.tokens
         log_q, log_p = predictions(whole, windows), predictions(whole_reference, windows)
+        by_window = (log_p.exp() * (log_p - log_q)).sum(-1).view(len(windows), -1).mean(1)
         expected = {
             "perplexity": perplexity(whole, windows),
             "reference_perplexity": perplexity(whole_reference, windows),
             "kl": float(kl_div(log_q, log_p, log_target=True, reduction="batchmean")),
+            "kl_stderr": float(by_window.std()) / len(windows) ** 0.5,
             "top1_agreement": float((log_q.argmax(-1) == log_p.argmax(-1)).float().mean()),
         }
-        assert {key: values[corpus] for key, values in result.items()} == pytest.approx(expected, rel=1e-4)
+        assert {key: result[key][corpus] for key in expected} == pytest.approx(expected, rel=1e-4)
 
 
 @pytest.mark.parametrize("name", ["gpt2", "gemma2"])

@@ -164,9 +164,9 @@ def test_the_page_gives_way_to_size(quick, tmp_path):
     page = tmp_path / "out" / "report.html"
     assert folder_bytes() <= 450_000 and "What was kept" in page.read_text()
 
-    report.job["size"] = folder_bytes() - 1
+    report.size = folder_bytes() - 1
     documents.write_documents([report], Checkpoint(fields["model"]))
-    assert folder_bytes() <= report.job["size"] and "would not fit" in page.read_text()
+    assert folder_bytes() <= report.size and "would not fit" in page.read_text()
 
 
 def test_any_number_of_corpora_fits_in_size(quick, tmp_path):
@@ -174,12 +174,12 @@ def test_any_number_of_corpora_fits_in_size(quick, tmp_path):
     (report,) = rankfold.run(fields)
     source, seen = Checkpoint(fields["model"]), []
     reports = ("report.json", *DOCUMENTS)
-    report.job["size"] = 52_000 + sum(p.stat().st_size for p in out.iterdir() if p.name not in reports)
-    for count in (90, 180, 400):
+    report.size = 52_000 + sum(p.stat().st_size for p in out.iterdir() if p.name not in reports)
+    for count in (60, 130, 400):
         report.perplexity = {f"corpus-{n}": quality(drift=[0.12345] * 16) for n in range(count)}
         documents.write_report(report)
         documents.write_documents([report], source)
-        assert sum(path.stat().st_size for path in out.iterdir()) <= report.job["size"]
+        assert sum(path.stat().st_size for path in out.iterdir()) <= report.size
         kept = json.loads((out / "report.json").read_text()).get("perplexity", {})
         card = (out / "README.md").read_text() if (out / "README.md").exists() else ""
         seen.append(
@@ -190,4 +190,4 @@ def test_any_number_of_corpora_fits_in_size(quick, tmp_path):
                 "would not fit" in card,
             )
         )
-    assert seen == [(90, True, True, False), (180, False, True, True), (0, False, True, True)]
+    assert seen == [(60, True, True, False), (130, False, True, True), (0, False, True, True)]

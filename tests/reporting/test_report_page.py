@@ -68,11 +68,12 @@ def test_in_a_browser_text_stays_text_charts_show_and_nothing_is_requested(tmp_p
         assert page.title().startswith(HOSTILE[1])
         assert page.locator("figcaption").last.locator("bdi").all_inner_texts() == HOSTILE
         assert page.locator(".pair p").all_inner_texts()[:2] == [HOSTILE[0], HOSTILE[1] + "?"]
-        assert "precision: int4" in page.locator(".loss code").all_inner_texts()
+        assert "size" in page.locator(".loss code").all_inner_texts()
 
-        assert page.locator("svg").count() == 3
-        for chart in page.locator("svg").all():
-            line = chart.locator('path[clip-path][style*="#0072b2"]').bounding_box()
+        for chart, error_bars in zip(page.locator("svg").all(), (2, 2, 0), strict=True):
+            paths = chart.locator('path[clip-path][style*="#0072b2"]').all()
+            line = max((path.bounding_box() for path in paths), key=lambda box: box["width"])
+            assert len(paths) == 1 + error_bars
             assert line["width"] > 200 and line["height"] > 50
         assert page.locator(".map td[title]").count() == len(budgets[1].matrices)
         assert page.evaluate("document.documentElement.scrollWidth") <= 360
@@ -128,18 +129,23 @@ def test_the_card_loads_a_model_that_sees_images_as_one():
 def test_lost_quality_is_told_in_all_three_places(fields, said):
     for show in (summary_of, page_of, card_of):
         assert said in show(make_report(**fields))
-        assert "precision: int4" in show(make_report(**fields))
+        assert " in place of " in show(make_report(**fields))
         assert "Much quality" not in show(make_report())
-        assert "precision: int4" not in show(make_report())
+        assert " in place of " not in show(make_report())
 
 
 @pytest.mark.parametrize(
     ("job", "offered", "withheld"),
     [
         ({}, ["`refine: true`", "higher `keep`"], ["`method: auto`", "More calibration", "`targets"]),
-        ({"method": "ftc"}, ["int4`, with `method: auto`", "`targets: all`"], []),
-        ({"refine": True}, ["int4`, with no `refine`"], ["`refine: true`"]),
-        ({"precision": "int4", "keep": None, "size": "1GB"}, ["higher `size`"], ["int4", "refine", "`keep`"]),
+        ({"method": "ftc"}, ["`keep`, with `method: auto`", "`targets: all`"], []),
+        ({"refine": True}, ["`keep`, with no `refine`"], ["`refine: true`"]),
+        (
+            {"precision": "int4", "keep": None, "size": "1GB"},
+            ["`precision: auto`:", "higher `size`"],
+            ["refine", "`keep`"],
+        ),
+        ({"precision": "int8"}, ["`size` in place of `keep`, with `precision: auto`:"], []),
         ({"calibration": {"data": "self", "samples": 8}}, ["drew 8 samples"], ["chat model"]),
         ({"evaluation": {"data": "web.txt"}, "kv_keep": 0.3}, ["kind that suffered", "`kv_keep`"], []),
     ],

@@ -15,6 +15,8 @@ MLP = [f"mlp.{name}_proj" for name in ("gate", "up", "down")]
 def quality(ratio=1.1, layers=2, **fields):
     drift = [ratio * 0.2 * ((layer + 1) / layers) ** 0.5 for layer in range(layers)]
     measured = {"kl": 0.09 * ratio, "top1_agreement": 0.81, "drift": drift, "calibration_overlap": 0}
+    measured |= {"dense_stderr": 0.4, "compressed_stderr": 0.45 * ratio, "ratio_stderr": 0.012 * ratio}
+    measured |= {"kl_stderr": 0.004 * ratio}
     return Quality(dense=10, compressed=10 * ratio, windows=32, length=2048, **measured | fields)
 
 
@@ -43,6 +45,7 @@ def make_report(layers=2, keep=0.6, hybrid=False, job=None, **fields):
     )
     filled = {
         "output": job.output,
+        "size": job.size,
         "job": job.model_dump(mode="json"),
         "recipe": job.recipe.model_dump(),
         "untouched": {"embeddings": rest // 10, "routed experts": rest - rest // 10},
@@ -53,3 +56,28 @@ def make_report(layers=2, keep=0.6, hybrid=False, job=None, **fields):
         "seconds": {"plan": 3.1, "calibrate": 412, "fit": 955, "export": 40, "evaluate": 71},
     }
     return Report(keep=keep, bytes=sizes, matrices=matrices, **filled | fields)
+
+
+def mixed_report(layers=2, size=10**9, keep=0.25, **fields):
+    """One of a list of sizes, with widths of 2 to 8 bits, narrowed MLPs in odd layers and a tied table."""
+    job = {"keep": None, "size": size, "precision": "int4"}
+    report, draw = make_report(layers, keep, job=job, size=size, **fields), random.Random(1)
+    report.job["size"] = [size, 2 * size]
+    for name, matrix in report.matrices.items():
+        layer = int(name.split(".")[2])
+        matrix.bits = draw.choice([2, 3, 4, 4, 5, 6, 8])
+        if draw.random() < 0.7:
+            matrix.form, matrix.rank = "dense", None
+        if ".mlp." in name and layer % 2:
+            kept = 4096 - 64 * layer
+            matrix.channels, matrix.kept_shape = (
+                (kept, 4096),
+                (4096, kept) if "down" in name else (kept, 4096),
+            )
+        m, n = matrix.kept_shape or matrix.shape
+        matrix.bytes_after = (matrix.rank * (m + n) if matrix.rank else m * n) * matrix.bits // 8
+    table = {"form": "dense", "rank": None, "bytes_before": 2**28, "bytes_after": 5 * 2**24}
+    report.matrices["model.embed_tokens"] = Matrix(
+        shape=(2**15, 4096), bits=5, role="embedding and head", **table
+    )
+    return report
