@@ -1,5 +1,7 @@
 """`rankfold export`: a compressed checkpoint in another tool's layout, one layer at a time."""
 
+import logging
+
 from rankfold.config.job_file import checked
 from rankfold.config.section import Location, PathText, Section
 from rankfold.errors import InputError
@@ -10,6 +12,8 @@ from rankfold.reporting.progress import Progress
 from rankfold.storage.disk import naming_full_disk
 from rankfold.storage.locations import check_apart
 from rankfold.storage.output import CONVERTED, Output
+
+log = logging.getLogger(__name__)
 
 
 class _Places(Section):
@@ -38,6 +42,8 @@ def convert(model: str, location: str, layout: type[ExportFormat], trust_remote_
     _check_output(output, checkpoint)
     export_format, times = layout(checkpoint), _change_times(checkpoint)
     check_layout(checkpoint.blueprint, layout)
+    for cause in export_format.growth():
+        log.warning("the export is larger than the model: %s", cause)
     with (
         output.exclusive(),
         Progress().bar("export", checkpoint.depth) as advance,

@@ -47,11 +47,12 @@ class Placement:
 
 def _loaded_bytes(workload: Workload, names: list[str]) -> int:
     sizes, dtypes = workload.checkpoint.sizes, workload.checkpoint.dtypes
-    # Integer codes are repacked for their kernel.
+    # For their kernel, codes are widened to at most twice their size, and a group's zero gains two offsets
+    # and a second scale.
     return sum(
         sizes[name] // dtypes[name].itemsize * workload.value_bytes
         if dtypes[name].is_floating_point
-        else 2 * sizes[name]
+        else (7 if name.endswith(".zeros") else 2) * sizes[name]
         for name in names
     )
 

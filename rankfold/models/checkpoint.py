@@ -19,6 +19,7 @@ from rankfold.models.files import ModelFiles
 from rankfold.models.hub import headers_on_hub
 from rankfold.models.names import Names
 from rankfold.models.runtime.rankfold_forms import Spec, install_forms
+from rankfold.models.runtime.rankfold_tables import table_specs
 from rankfold.models.tensor_files import DTYPES, Header, read_headers
 
 Tensors = dict[str, Tensor]
@@ -32,7 +33,7 @@ _REBUILT = re.compile(r"(^|\.)(rotary_emb\.inv_freq|position_ids|(attn|attention
 
 @dataclass(frozen=True)
 class Weights:
-    """Some or all of one layer: tensors and the specs of compressed modules, named within the layer."""
+    """Tensors and the specs of compressed modules. Those of a layer are named within it."""
 
     tensors: Tensors
     forms: dict[str, Spec]
@@ -80,7 +81,7 @@ class Checkpoint:
                 del self.tied[copy]  # transformers also leaves such a pair untied
             elif copy in parts:
                 parts.setdefault(first, parts.pop(copy))
-        self._converted = {name for name in self.names.parts if self.names.converted(name)}
+        self.converted = {name for name in self.names.parts if self.names.converted(name)}
         self.dtypes = {name: DTYPES[headers[keys[0]].dtype] for name, keys in parts.items()}
         shapes = model.state_dict()
         self.sizes = {name: shapes[name].numel() * dtype.itemsize for name, dtype in self.dtypes.items()}
@@ -90,10 +91,10 @@ class Checkpoint:
             for name, module in model.named_modules()
             if isinstance(module, PreTrainedModel) and name and not self.layer_path.startswith(f"{name}.")
         )
-        self._head = next(
+        self.head_name = next(
             name for name, module in model.named_modules() if module is model.get_output_embeddings()
         )
-        self._embedding = next(
+        self.embedding_name = next(
             name for name, module in model.named_modules() if module is model.get_input_embeddings()
         )
 
@@ -176,16 +177,34 @@ class Checkpoint:
             key: self.headers[key] for name in part.names for key in self._parts[self.tied.get(name, name)]
         }
 
+    def header(self, name: str) -> Header:
+        """Of a tensor that is not `converted`."""
+        return self.headers[self._parts[self.tied.get(name, name)][0]]
+
+    def _matrix_prefix(self, table: str) -> str:
+        """Where a packed table's matrix lies. A tied head has none of its own."""
+        tied = "matrix" not in self.blueprint.forms.get(table, {"matrix": None})
+        return f"{self.embedding_name if tied else table}.matrix."
+
+    def _tables_in(self, part: Part) -> dict[str, Spec]:
+        """The packed tables that `part` can run. A tied head needs the embedding, which holds its matrix."""
+        return {
+            name: spec
+            for name, spec in table_specs(self.blueprint.forms).items()
+            if f"{self._matrix_prefix(name)}codes" in part.names
+            and ("matrix" in spec or f"{name}.weight" in part.names)
+        }
+
     def assemble(self, part: Part, stored: Tensors) -> Weights:
         """`part` from the tensors that `stored` names, on whichever device they are."""
         tensors: Tensors = {}
         for name in part.names:
             first = self.tied.get(name, name)
-            if first in self._converted:
+            if first in self.converted:
                 tensors[name] = self.names.assemble(first, stored)[first]
             else:
                 tensors[name] = stored[self._parts[first][0]]
-        forms = self.blueprint.forms if part.prefix else {}
+        forms = self.blueprint.forms if part.prefix else self._tables_in(part)
         return Weights(
             {name.removeprefix(part.prefix): tensor for name, tensor in tensors.items()},
             {
@@ -209,8 +228,8 @@ class Checkpoint:
 
     @cached_property
     def dtype(self) -> torch.dtype:
-        """That of the embedding, which compression leaves alone."""
-        name = f"{self._embedding}.weight"
+        """That of the embedding's `weight`, which a packed one keeps without its values."""
+        name = f"{self.embedding_name}.weight"
         return self.dtypes[self.tied.get(name, name)]
 
     @cached_property
@@ -226,21 +245,23 @@ class Checkpoint:
 
     def outer(self, without: str = "", with_tower: bool = False) -> Part:
         names = [name for name in [*self.outer_names(), *self.tied] if name != f"{without}.weight"]
+        if self._matrix_prefix(self.head_name) != self._matrix_prefix(self.embedding_name):
+            names = [name for name in names if not name.startswith(f"{without}.matrix.")]
         return Part(
             self.id, tuple(name for name in names if with_tower or not name.startswith(self._side_models))
         )
 
     def stem(self, with_tower: bool = False) -> Part:
         """What runs before the layers."""
-        return self.outer(self._head, with_tower)
+        return self.outer(self.head_name, with_tower)
 
     def head(self) -> Part:
         """What runs after the layers."""
-        return self.outer(self._embedding)
+        return self.outer(self.embedding_name)
 
     def kind_of(self, name: str) -> str:
         """What a tensor belongs to, in a user's words."""
-        if name.startswith((f"{self._embedding}.", f"{self._head}.")):
+        if name.startswith((f"{self.embedding_name}.", f"{self.head_name}.")):
             return "embeddings and head"
         if name.startswith(self._side_models):
             return "vision tower" if self.blueprint.sees else "other parts"

@@ -1,25 +1,24 @@
-"""A compressed checkpoint's layers in layouts that other tools already read."""
+"""A compressed checkpoint in layouts that other tools already read. Every weight keeps its value."""
 
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.functional import pad
-from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from rankfold.errors import InputError
-from rankfold.models.checkpoint import Checkpoint, Tensors, Weights
-from rankfold.models.names import Names
-from rankfold.models.runtime.rankfold_forms import Form, Spec, projection_shape
-from rankfold.models.runtime.rankfold_matrices import GROUP, integer_spec
-from rankfold.models.runtime.rankfold_packing import pack_bits
-from rankfold.models.streaming import StreamedModel, fill_constants
-from rankfold.models.structure import find_structure
-from rankfold.models.tensor_files import Header
-from rankfold.models.writing import ShardWriter, format_of, to_json, total_size
+from rankfold.models.checkpoint import Checkpoint, Part, Tensors, Weights
+from rankfold.models.pack_quantized import packed_tensors, packed_widths, quantization_config, with_columns
+from rankfold.models.runtime.rankfold_forms import Form, projection_shape
+from rankfold.models.runtime.rankfold_matrices import GROUP, build_matrix, integer_bits
+from rankfold.models.runtime.rankfold_tables import table_specs
+from rankfold.models.streaming import StreamedModel
+from rankfold.models.writing import ShardWriter, to_json, total_size
+
+_PARTS = ("codes", "scales", "zeros")
 
 
 class ExportFormat(Protocol):
@@ -32,6 +31,19 @@ class ExportFormat(Protocol):
 
     def replace(self, index: int, weights: Weights) -> Tensors:
         """New tensors for the layer's compressed modules. A bias that is left out stays as it is."""
+
+    def growth(self) -> list[str]:
+        """What makes the export larger than a user would expect."""
+        return []
+
+    def table(self, checkpoint: Checkpoint, name: str, matrix: Tensors) -> Tensors:
+        """New tensors for a packed table: its floats, unless a layout has better."""
+        weight = f"{name}.weight"
+        rows, columns = checkpoint.blueprint.skeleton().get_parameter(weight).shape
+        with torch.device("meta"):
+            packed = build_matrix(checkpoint.blueprint.forms[name]["matrix"], rows, columns, checkpoint.dtype)
+        packed.load_state_dict(matrix, assign=True)
+        return {checkpoint.tied.get(weight, weight): packed.dense()}
 
 
 def _padded(rows: Tensor, count: int, chunks: int) -> Tensor:
@@ -66,120 +78,53 @@ class DenseFormat(ExportFormat):
         return tensors
 
 
-def _as_words(packed: Tensor) -> Tensor:
-    """Pairs of 4-bit codes as int32 words of eight, lowest first."""
-    return pad(packed, (0, -packed.shape[1] % 4)).contiguous().view(torch.int32)
-
-
-def _check_matrices(model: PreTrainedModel, forms: dict[str, Spec]) -> None:
-    for name, spec in forms.items():
-        module = model.get_submodule(name)
-        if format_of(spec) > 1:
-            raise InputError(
-                f"{name} has a bit width other than 4, has lost channels or is a packed embedding or head, "
-                "and this export holds none of those; run the job with `precision: int4`, "
-                "or export with --dense"
-            )
-        if spec["form"] != "dense" or spec.get("matrix") != integer_spec(4):
-            raise InputError(
-                f"{name} is truncated or not in int4, and compressed-tensors holds whole int4 matrices "
-                "only; run the job with `precision: int4` and a budget that leaves full rank, "
-                "or export with --dense"
-            )
-        if not isinstance(module, nn.Linear) or module.in_features % GROUP:
-            raise InputError(
-                f"compressed-tensors needs Linear modules with inputs in groups of {GROUP}, "
-                f"and {name} is not one; exclude it from the job, or export with --dense"
-            )
-
-
-def _check_groups(checkpoint: Checkpoint) -> None:
-    for index, layout in enumerate(find_structure(checkpoint.blueprint).layouts):
-        for group in layout.groups:
-            names = [checkpoint.prefix(index) + member.name for member in group.members]
-            rounded = [name for name in names if name in checkpoint.blueprint.forms]
-            if rounded and (left := [name for name in names if name not in rounded]):
-                raise InputError(
-                    f"{rounded[0]} is in int4 and {left[0]} is not, but vLLM joins projections that read the "
-                    "same input and needs one precision for them; target or exclude them together, "
-                    "or export with --dense"
-                )
-
-
-def _check_loader(model: PreTrainedModel, forms: dict[str, Spec], names: Names) -> None:
-    """Refuses what transformers cannot load in this layout. It takes the rounded weights out of `model`."""
-
-    def refuse(reason: str) -> InputError:
-        return InputError(
-            f"transformers cannot load {type(model).__name__} as compressed-tensors, because {reason}; "
-            "use the job's output as it is, or export with --dense"
-        )
-
-    if experts := next((name for name, _ in model.named_modules() if name.endswith(".experts")), None):
-        raise refuse(f"routed experts such as {experts} would have to be in int4 too, and are no targets")
-    if rearranged := next(filter(names.converted, names.parts), None):
-        raise refuse(f"it joins or splits stored tensors to make {rearranged}, and cannot in that layout")
-    for name in forms:
-        del model.get_submodule(name).weight
-    try:
-        fill_constants(model, torch.device("cpu"))
-    except AttributeError:
-        raise refuse("it initialises the float weights of projections, which that layout lacks") from None
-
-
 class CompressedTensorsFormat(ExportFormat):
-    """The `pack-quantized` layout. It stores signed codes plus 8, which are ours as they stand."""
+    """Integer matrices stay packed. Dropped channels come back as zeros, and an embedding as floats."""
 
     option, loader, width_multiple = "--compressed-tensors", "compressed_tensors", GROUP
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        model, forms = checkpoint.blueprint.skeleton(), checkpoint.blueprint.forms
-        _check_matrices(model, forms)
-        _check_groups(checkpoint)
-        published = checkpoint.names.published(model.state_dict())
-        names = Names(model, {key: Header("F32", tuple(like.shape)) for key, like in published.items()})
-        # Tools know a module by the model's name, by the hub's, or by that in the language model alone.
-        others = {
-            known
-            for name, module in model.named_modules()
-            if isinstance(module, nn.Linear) and name not in forms
-            for key in (name, *names.parts.get(f"{name}.weight", ()))
-            for known in (
-                key.removesuffix(".weight"),
-                key.removesuffix(".weight").replace("language_model.", ""),
-            )
+        self._checkpoint, self._model = checkpoint, checkpoint.blueprint.skeleton()
+        self._widths = packed_widths(checkpoint, self._model)
+        if not self._widths:
+            raise InputError("no module would stay in integers in that layout; export with --dense")
+        quantization = quantization_config(checkpoint, self._widths)
+        self.config = checkpoint.blueprint.config | {"quantization_config": quantization}
+
+    def growth(self) -> list[str]:
+        forms, widths = self._checkpoint.blueprint.forms, self._widths
+        causes = {
+            "becomes floats": [name for name in table_specs(forms) if name not in widths],
+            "gets the bit width of the projections that vLLM joins it with": [
+                name for name, bits in widths.items() if bits != integer_bits(forms[name]["matrix"])
+            ],
+            "gets its dropped channels back, as zeros": [
+                name for name, spec in forms.items() if "outputs" in spec or "inputs" in spec
+            ],
         }
-        _check_loader(model, forms, names)
-        weights = {
-            "num_bits": 4,
-            "type": "int",
-            "symmetric": False,
-            "strategy": "group",
-            "group_size": GROUP,
-        }
-        self.config = checkpoint.blueprint.config | {
-            "quantization_config": {
-                "quant_method": "compressed-tensors",
-                "format": "pack-quantized",
-                "quantization_status": "compressed",
-                "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights}},
-                "ignore": sorted(others),
-            }
-        }
+        return [
+            f"{names[0]} {what}" + (f" ({len(names)} modules in all)" if len(names) > 1 else "")
+            for what, names in causes.items()
+            if names
+        ]
 
     def replace(self, index: int, weights: Weights) -> Tensors:
         tensors: Tensors = {}
-        for name in weights.forms:
-            codes, scales, zeros = (
-                weights.tensors[f"{name}.matrix.{part}"] for part in ("codes", "scales", "zeros")
-            )
-            tensors |= {
-                f"{name}.weight_packed": _as_words(codes),
-                f"{name}.weight_scale": scales,
-                f"{name}.weight_zero_point": _as_words(pack_bits(zeros.T, 4)).T,
-                f"{name}.weight_shape": torch.tensor([len(codes), 2 * codes.shape[1]]),
-            }
+        for name, spec in weights.forms.items():
+            full_name = self._checkpoint.prefix(index) + name
+            m, n = self._model.get_parameter(f"{full_name}.weight").shape
+            bits, chunks = self._widths[full_name], spec.get("chunks", 1)
+            matrix = {part: _padded(weights.tensors[f"{name}.matrix.{part}"], m, chunks) for part in _PARTS}
+            matrix = with_columns(matrix, integer_bits(spec["matrix"]) or 0, spec.get("inputs", n), bits, n)
+            tensors |= packed_tensors(name, matrix, bits)
+            if f"{name}.bias" in weights.tensors:
+                tensors[f"{name}.bias"] = _padded(weights.tensors[f"{name}.bias"], m, chunks)
         return tensors
+
+    def table(self, checkpoint: Checkpoint, name: str, matrix: Tensors) -> Tensors:
+        if name in self._widths:
+            return packed_tensors(name, matrix, self._widths[name])
+        return super().table(checkpoint, name, matrix)
 
 
 def _converted(layout: ExportFormat, index: int, weights: Weights) -> Tensors:
@@ -189,12 +134,26 @@ def _converted(layout: ExportFormat, index: int, weights: Weights) -> Tensors:
     return kept | layout.replace(index, weights)
 
 
+def _tables(checkpoint: Checkpoint, layout: ExportFormat, names: list[str]) -> Weights:
+    """In place of the packed tables among `names`."""
+    tensors: Tensors = {}
+    for name in table_specs(checkpoint.blueprint.forms):
+        if f"{name}.matrix.codes" in names:
+            prefix = f"{name}.matrix."
+            stored = checkpoint.load(Part(checkpoint.id, tuple(prefix + part for part in _PARTS), prefix))
+            tensors |= layout.table(checkpoint, name, stored.tensors)
+    return Weights(tensors, {})
+
+
 def write_converted(
     checkpoint: Checkpoint, layout: ExportFormat, folder: Path, advance: Callable[[str], None]
 ) -> int:
     """Returns the bytes of the tensors written."""
     writer = ShardWriter(folder, checkpoint, hub_names=True)
-    shards = [writer.write_outer(number) for number in range(writer.outer_count)]
+    shards = [
+        writer.write_outer(number, _tables(checkpoint, layout, writer.outer_names(number)))
+        for number in range(writer.outer_count)
+    ]
     for index, weights in checkpoint.layers(range(checkpoint.depth)):
         shards.append(writer.write_layer(index, _converted(layout, index, weights)))
         advance(f"layer {index}")

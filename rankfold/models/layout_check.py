@@ -2,7 +2,6 @@
 
 import io
 import tempfile
-from collections.abc import Container
 from contextlib import redirect_stderr
 from importlib.util import find_spec
 from pathlib import Path
@@ -12,26 +11,30 @@ from transformers.pytorch_utils import Conv1D
 
 from rankfold.errors import InputError
 from rankfold.models.blueprint import Blueprint
-from rankfold.models.checkpoint import Checkpoint, Tensors
+from rankfold.models.checkpoint import Checkpoint, Weights
 from rankfold.models.convert import ExportFormat, write_converted
 from rankfold.models.random_reference import Fault, Reference, blaming, random_reference, trial
 from rankfold.models.runtime.rankfold_forms import projection_shape
-from rankfold.models.runtime.rankfold_matrices import IntegerMatrix
+from rankfold.models.runtime.rankfold_matrices import IntegerMatrix, Spec, integer_bits, integer_spec
+from rankfold.models.runtime.rankfold_tables import is_table
+from rankfold.models.tables import Table, packed_table
 
 
-def _save_rounded(reference: Reference, targets: Container[str], multiple: int, folder: Path) -> None:
-    """Gives `targets` random int4 weights, which every layout holds, where their width is a `multiple`."""
-    forms, factors = {}, Tensors()
+def _save_rounded(reference: Reference, specs: dict[str, Spec], multiple: int, folder: Path) -> None:
+    """Gives the modules of `specs` random integers, which every layout holds, where their width allows."""
+    packed = Weights({}, {})
     for name, module in reference.model.named_modules():
-        if name in targets and (shape := projection_shape(module)) and not shape[1] % multiple:
-            matrix = IntegerMatrix(*shape, torch.float32)
-            matrix.get_buffer("codes").random_(256)
-            matrix.zeros.random_(6, 10)
-            matrix.scales.uniform_(0.1, 0.3).mul_(shape[1] ** -0.5)
+        spec, shape = specs.get(name), projection_shape(module)
+        if spec and shape and not shape[1] % multiple and ("matrix" in spec or not is_table(spec)):
+            bits = integer_bits(spec.get("matrix", {})) or 4
+            matrix = IntegerMatrix(*shape, torch.float32, bits).randomize()
             module.weight.copy_(matrix.dense().T if isinstance(module, Conv1D) else matrix.dense())
-            forms[name] = {"form": "dense", "matrix": {"type": "int4"}}
-            factors |= matrix.state_dict(prefix=f"{name}.matrix.")
-    reference.save(folder, forms, factors)
+            if is_table(spec):
+                packed |= packed_table(Table(name, *shape, None, name), spec["matrix"], matrix.state_dict())
+            else:
+                form = {"form": "dense", "matrix": integer_spec(bits)}
+                packed |= Weights(matrix.state_dict(prefix=f"{name}.matrix."), {name: form})
+    reference.save(folder, packed.forms, packed.tensors)
 
 
 def check_layout(blueprint: Blueprint, layout: type[ExportFormat]) -> None:

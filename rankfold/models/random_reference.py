@@ -17,6 +17,7 @@ from rankfold.errors import RankfoldError
 from rankfold.models.blueprint import Blueprint, attention_options, cause, layer_path
 from rankfold.models.checkpoint import Tensors
 from rankfold.models.runtime.rankfold_forms import Spec
+from rankfold.models.runtime.rankfold_tables import is_table
 from rankfold.models.shrinking import shallow_configs, shrunken_configs, with_defaults
 from rankfold.models.streaming import fill_constants
 from rankfold.models.writing import describing_files
@@ -47,7 +48,9 @@ class Reference:
             (folder / name).write_bytes(content)
         tied = self.model.all_tied_weights_keys
         tensors = {name: tensor for name, tensor in self.model.state_dict().items() if name not in tied}
-        tensors |= {f"{name}.weight": torch.empty(0) for name in forms} | factors
+        tensors |= {
+            f"{name}.weight": torch.empty(0) for name, spec in forms.items() if not is_table(spec)
+        } | factors
         save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
     def compare_loaded(self, model_class: Any, folder: Path) -> None:

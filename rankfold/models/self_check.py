@@ -81,6 +81,13 @@ def _imported(folder: Path, reference: str) -> Iterator[Any]:
             del sys.modules[loaded]
 
 
+def check_saved(reference: Reference, folder: Path) -> None:
+    """Loads an export by the code that it carries, and compares it with the model."""
+    entry = json.loads((folder / "config.json").read_bytes())["auto_map"]["AutoModelForCausalLM"]
+    with _imported(folder, entry) as model_class:
+        reference.compare_loaded(model_class, folder)
+
+
 def _check_export(reference: Reference, streamed: StreamedModel) -> None:
     """Gives every projection a low rank, and compares the whole model with its export in factors."""
     model, path, forms = reference.model, layer_path(reference.model), {}
@@ -99,11 +106,8 @@ def _check_export(reference: Reference, streamed: StreamedModel) -> None:
     if not forms:
         raise Fault("its layers have no linear projection")
     with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch)
-        reference.save(folder, forms, factors)
-        entry = json.loads((folder / "config.json").read_bytes())["auto_map"]["AutoModelForCausalLM"]
-        with _imported(folder, entry) as model_class:
-            reference.compare_loaded(model_class, folder)
+        reference.save(Path(scratch), forms, factors)
+        check_saved(reference, Path(scratch))
 
 
 @cache

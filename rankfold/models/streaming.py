@@ -21,7 +21,7 @@ from transformers import PreTrainedModel
 from rankfold.errors import InputError
 from rankfold.models.blueprint import Blueprint, layer_path
 from rankfold.models.checkpoint import Tensors, Weights
-from rankfold.models.runtime.rankfold_forms import install_forms, prepare_forms
+from rankfold.models.runtime.rankfold_forms import Spec, install_forms, prepare_forms
 
 # Masks are large, and requests of many lengths would each leave theirs behind.
 _SHAPES_KEPT, _FURTHER_BYTES_KEPT = 4, 64 << 20
@@ -103,6 +103,7 @@ class StreamedModel:
         self._hidden: Tensor | None = None
         self._recording = False
         self._returns: type = Tensor
+        self._stock_tables: dict[str, nn.Module] = {}
         self.load_outer({})
         self._learn_return_type()
 
@@ -121,10 +122,12 @@ class StreamedModel:
         recorder.forward = record
 
     def _copy(self, layer: nn.Module) -> nn.Module:
-        """New modules around the same configs and tensors. Loading replaces a tensor, and never writes to it."""
+        """New modules around the same configs and tensors, which loading replaces and never writes to."""
         modules = list(layer.modules())
         shared = [module.config for module in modules if hasattr(module, "config")]
-        known: dict[int, Any] = {id(value): value for value in (*shared, *layer.parameters(), *layer.buffers())}
+        known: dict[int, Any] = {
+            id(value): value for value in (*shared, *layer.parameters(), *layer.buffers())
+        }
         # Each module has a dozen empty tables of hooks, which would take most of the time.
         fields = (value for module in modules for value in vars(module).values())
         known |= {id(value): value.copy() for value in fields if isinstance(value, dict | set) and not value}
@@ -133,8 +136,20 @@ class StreamedModel:
     def _placed(self, tensor: Tensor, like: Tensor) -> Tensor:
         return tensor.to(self.device, non_blocking=True).to(like.dtype)
 
-    def load_outer(self, tensors: Tensors) -> None:
+    def _install_tables(self, forms: dict[str, Spec]) -> None:
+        """Checkpoints of one architecture share this model, and each may have packed other tables."""
+        for name, stock in self._stock_tables.items():
+            self.model.set_submodule(name, stock)
+        self._stock_tables = {name: self.model.get_submodule(name) for name in forms}
+        for stock in self._stock_tables.values():
+            stock.weight = nn.Parameter(torch.empty_like(stock.get_parameter("weight"), device="meta"), False)
+        install_forms(self.model, forms)
+
+    def load_outer(self, given: Weights | Tensors) -> None:
         """Replaces the tensors outside the layers. Those not given read as zeros and take no memory."""
+        weights = given if isinstance(given, Weights) else Weights(given, {})
+        self._install_tables(weights.forms)
+        tensors = weights.tensors
         placed: dict[int, Tensor] = {}
         for name, current in self.model.state_dict().items():
             if name.startswith(self._path + "."):
@@ -147,6 +162,8 @@ class StreamedModel:
             owner, _, leaf = name.rpartition(".")
             module = self.model.get_submodule(owner)
             setattr(module, leaf, nn.Parameter(value, False) if leaf in module._parameters else value)
+        for name in weights.forms:
+            prepare_forms(self.model.get_submodule(name))
 
     def layer(self, index: int, weights: Weights) -> nn.Module:
         layer = self._copy(self.templates[index])

@@ -6,7 +6,7 @@ safetensors reads only along a tensor's axes and into memory of its own, which c
 import json
 import math
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -75,6 +75,13 @@ class Header:
         buffer = torch.empty(self.nbytes, dtype=torch.uint8)
         self.read_into(buffer)
         return self.view(buffer)
+
+    def read_rows(self, rows: slice) -> Tensor:
+        start, stop, step = rows.indices(self.shape[0])
+        assert step == 1
+        count, size = max(0, stop - start), self.nbytes // self.shape[0]
+        shape, offset = (count, *self.shape[1:]), self.offset + start * size
+        return replace(self, shape=shape, offset=offset, nbytes=count * size).read()
 
 
 def copy_tensors(headers: dict[str, Header], path: Path) -> None:

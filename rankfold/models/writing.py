@@ -3,6 +3,7 @@
 import json
 import logging
 import shutil
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,10 +14,11 @@ from safetensors.torch import save_file
 from transformers import PreTrainedModel
 
 from rankfold.models.blueprint import Blueprint
-from rankfold.models.checkpoint import Checkpoint, Tensors
+from rankfold.models.checkpoint import Checkpoint, Tensors, Weights
 from rankfold.models.files import INDEX
 from rankfold.models.runtime.rankfold_forms import Spec
 from rankfold.models.runtime.rankfold_model import ENTRY, modelling_files
+from rankfold.models.runtime.rankfold_tables import is_table
 from rankfold.models.tensor_files import copy_tensors
 
 log = logging.getLogger(__name__)
@@ -26,17 +28,30 @@ def to_json(value: Any) -> bytes:
     return (json.dumps(value, indent=2, ensure_ascii=False) + "\n").encode()
 
 
+def _by_weight(checkpoint: Checkpoint, names: Iterable[str]) -> dict[str, list[str]]:
+    """Names outside the layers, each alone, but a packed table's all under that of its stored `weight`."""
+    groups: dict[str, list[str]] = {}
+    for name in sorted(names):
+        # The second is how compressed-tensors names a packed weight's parts.
+        module = name.rpartition(".matrix.")[0] or name.rpartition(".weight_")[0]
+        weight = f"{module}.weight" if module in (checkpoint.embedding_name, checkpoint.head_name) else name
+        groups.setdefault(checkpoint.tied.get(weight, weight), []).append(name)
+    return groups
+
+
 def _outer_shards(checkpoint: Checkpoint) -> list[list[str]]:
-    """The tensors outside the layers, in shards no larger than the largest layer or tensor."""
-    limit = max(*checkpoint.layer_bytes, *checkpoint.sizes.values())
+    """The tensors outside the layers, in shards no larger than the largest layer, tensor or table."""
+    groups = _by_weight(checkpoint, checkpoint.outer_names()).values()
+    sizes = [sum(checkpoint.sizes[name] for name in names) for names in groups]
+    limit = max(*checkpoint.layer_bytes, *sizes)
     shards: list[list[str]] = []
     room = 0
-    for name in sorted(checkpoint.outer_names()):
-        if checkpoint.sizes[name] > room:
+    for names, size in zip(groups, sizes, strict=True):
+        if size > room:
             shards.append([])
             room = limit + limit // 8
-        shards[-1].append(name)
-        room -= checkpoint.sizes[name]
+        shards[-1] += names
+        room -= size
     return shards
 
 
@@ -51,7 +66,7 @@ def total_size(shards: list[Shard]) -> int:
 
 
 class ShardWriter:
-    """Writes a checkpoint that differs from `source` in its layers alone, each in a shard of its own.
+    """Writes a checkpoint that differs from `source` in its tables and its layers, each layer in a shard.
 
     It keeps nothing between shards, so any process may write any of them, in any order.
     """
@@ -75,9 +90,19 @@ class ShardWriter:
         path.chmod(self._folder.stat().st_mode & 0o666)  # save_file ignores the umask
         return Shard(path.name, {name: tensor.nbytes for name, tensor in tensors.items()})
 
-    def write_outer(self, number: int) -> Shard:
+    def outer_names(self, number: int) -> list[str]:
+        """The source's tensors in that shard. Those that are only carried along are not named."""
+        return list(self._outer[number]) if number < len(self._outer) else []
+
+    def write_outer(self, number: int, replaced: Weights | None = None) -> Shard:
+        """`replaced` has tables under full names. Those that belong in this shard displace the source's."""
         if number < len(self._outer):
-            return self._write(number, self._source.read(self._outer[number]))
+            given = replaced.tensors if replaced else {}
+            own, new = _by_weight(self._source, self._outer[number]), _by_weight(self._source, given)
+            tensors = self._source.read(name for key in own if key not in new for name in own[key])
+            return self._write(
+                number, tensors | {name: given[name] for key in own for name in new.get(key, ())}
+            )
         path, carried = self._path(number), self._source.carried
         copy_tensors(carried, path)
         return Shard(path.name, {key: header.nbytes for key, header in carried.items()})
@@ -102,7 +127,7 @@ class ShardWriter:
 def format_of(spec: Spec) -> int:
     """The first format that holds a module of this spec. An output takes the lowest that it can."""
     types = {part["type"] for part in spec.values() if isinstance(part, dict)}
-    return 2 if "int" in types or "outputs" in spec or "inputs" in spec else 1
+    return 2 if "int" in types or "outputs" in spec or "inputs" in spec or is_table(spec) else 1
 
 
 def _reference(model: PreTrainedModel) -> str:

@@ -1,7 +1,7 @@
 import pytest
 import torch
 from support.any_model import save_any
-from support.random_forms import INT4, dense, save_compressed
+from support.random_forms import INT4, any_widths, dense, save_compressed, save_packed_tables
 from support.tiny import logits_of, save_model, shard_bytes, tensors_of
 from transformers import AutoModelForCausalLM
 from typer.testing import CliRunner
@@ -51,11 +51,35 @@ def test_compressed_tensors_loads_an_untruncated_int4_result(job, tmp_path, fami
     )
 
 
+@pytest.mark.parametrize(
+    ("family", "config", "tables"),
+    [
+        ("llama", {"mlp_bias": True}, [3, 5]),
+        ("phi3", {"tie_word_embeddings": True}, [6]),
+    ],
+)
+def test_compressed_tensors_holds_any_widths_dropped_channels_and_tables(tmp_path, family, config, tables):
+    layers = save_compressed(tmp_path / "layers", any_widths(), family, intermediate_size=192, **config)
+    save_packed_tables(layers, tmp_path / "out", tables)
+    result = export(tmp_path / "out", tmp_path / "packed")
+    assert result.exit_code == 0, result.stderr
+    assert "model.embed_tokens becomes floats" in result.stderr and "dropped channels" in result.stderr
+    stored = tensors_of(tmp_path / "packed")
+    assert ("lm_head.weight_packed" in stored) == (len(tables) == 2) and "lm_head.weight" not in stored
+    if family == "llama":  # Q, K and V have 3, 2 and 5 bits
+        words = [stored[f"model.layers.0.self_attn.{name}_proj.weight_packed"].shape[1] for name in "qkvo"]
+        assert words == [2 * bits for bits in (5, 5, 5, 7)]
+    stock = AutoModelForCausalLM.from_pretrained(tmp_path / "packed")
+    torch.testing.assert_close(
+        logits_of(stock), logits_of(rankfold.load(tmp_path / "out")), atol=1e-4, rtol=1e-4
+    )
+
+
 def test_refusals_name_the_cause_and_change_nothing(job, llama, tmp_path):
     rankfold.run(job())
     before = shard_bytes(tmp_path / "out")
     for args, cause in [
-        ((tmp_path / "out", tmp_path / "new"), "truncated or not in int4"),
+        ((tmp_path / "out", tmp_path / "new"), "is truncated or not in groups of integers"),
         ((tmp_path / "out", tmp_path / "out", "--dense"), "holds a job's result"),
         ((tmp_path / "out", llama, "--dense"), "holds other files"),
         ((llama, tmp_path / "new", "--dense"), "no compressed module"),

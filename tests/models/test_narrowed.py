@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 import rankfold
 from rankfold.models.checkpoint import Checkpoint, Weights
-from rankfold.models.convert import CompressedTensorsFormat, DenseFormat, write_converted
+from rankfold.models.convert import DenseFormat, write_converted
 from rankfold.models.runtime.rankfold_matrices import integer_spec
 from rankfold.models.streaming import StreamedModel, zero_weights
 from rankfold.models.structure import streamed_structure
@@ -54,11 +54,6 @@ def test_a_streamed_layer_is_the_same_when_built_updated_or_unpacked(narrowed):
     expected = rankfold.load(narrowed).base_model.layers[0].mlp(x)
     for layer in (model.layer(0, weights), model.layer(0, floats), updated):
         torch.testing.assert_close(layer.mlp(x), expected)
-
-
-def test_compressed_tensors_names_the_remedy(narrowed):
-    with pytest.raises(rankfold.InputError, match=r"has lost channels.*`precision: int4`"):
-        CompressedTensorsFormat(Checkpoint(str(narrowed)))
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,7 @@ from transformers import CompileConfig
 
 import rankfold
 from rankfold.models.runtime.rankfold_forms import Form
-from rankfold.models.runtime.rankfold_matrices import Matrix, SparseMatrix
+from rankfold.models.runtime.rankfold_matrices import IntegerMatrix, Matrix, SparseMatrix, integer_spec
 
 FORMS = {
     "low-rank": low_rank(64),
@@ -31,6 +31,7 @@ FORMS = {
     "int8": low_rank(64, left=int8(0), right=int8(1)),
     "dense-int8": dense(int8(0)),
     "int4": low_rank(64, left=INT4, right=INT4),
+    "6-bit": dense(integer_spec(6)),
     "ragged-int4": low_rank(21, left=INT4, right=INT4),
     "mixed": low_rank(64, left=mixed(0, 40), right=mixed(1, 32)),
     "tucker": tucker(),
@@ -78,7 +79,7 @@ def resident_bytes(layers):
     return sum({t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors}.values())
 
 
-@pytest.mark.parametrize("form", ["low-rank", "pivot", "dense-int8", "int4", "ragged-int4", "tucker"])
+@pytest.mark.parametrize("form", ["low-rank", "pivot", "dense-int8", "int4", "6-bit", "tucker"])
 def test_one_first_matmul(folders, form):
     model = rankfold.load(folders[form])
     assert products_on_the_input(model) == 1
@@ -88,14 +89,18 @@ def test_one_first_matmul(folders, form):
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_resident_bytes_are_those_on_disk(folders, form):
+def test_resident_bytes_are_those_on_disk_and_what_the_kernels_need(folders, form):
     model = rankfold.load(folders[form])
-    on_disk = sum(tensor.nbytes for name, tensor in tensors_of(folders[form]).items() if ".layers." in name)
+    expected = sum(tensor.nbytes for name, tensor in tensors_of(folders[form]).items() if ".layers." in name)
     cores = [module for module in model.modules() if isinstance(module, SparseMatrix)]
     pruned = sum(2 * (core.rows * core.columns - core.count) for core in cores)
+    for matrix in (module for module in model.modules() if isinstance(module, IntegerMatrix)):
+        rows, groups, bits = matrix.rows, -(-matrix.columns // 64), matrix.bits
+        expected += -(-rows // 64) * 64 * groups * (36 if bits <= 4 else 72)
+        expected -= rows * (-(-matrix.columns * bits // 8) + 2 * groups)
     generate(model, steps=2)
-    assert resident_bytes(model.model.layers) == on_disk + pruned
-    assert resident_bytes(model.float().bfloat16().model.layers) == on_disk + pruned
+    assert resident_bytes(model.model.layers) == expected + pruned
+    assert resident_bytes(model.float().bfloat16().model.layers) == expected + pruned
 
 
 @pytest.mark.parametrize("form", FORMS)

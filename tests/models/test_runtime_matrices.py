@@ -2,11 +2,10 @@ import pytest
 import torch
 from support.random_forms import INT4, int8, mixed, randomize, relative_error
 
+from rankfold.models.runtime import rankfold_matrices
 from rankfold.models.runtime.rankfold_matrices import build_matrix, integer_spec
 from rankfold.models.runtime.rankfold_packing import (
-    from_kernel_layout,
     pack_bits,
-    to_kernel_layout,
     unpack_bits,
 )
 
@@ -56,7 +55,7 @@ def test_product_equals_the_dense_one(spec, shape):
     [
         (int8(0), "_weight_int8pack_mm"),
         (int8(1), "_weight_int8pack_mm"),
-        (INT4, "_weight_int4pack_mm_for_cpu"),
+        *((integer_spec(bits), "_weight_int4pack_mm_for_cpu") for bits in (2, 4, 7)),
     ],
 )
 def test_decoding_runs_the_kernel(spec, kernel, monkeypatch):
@@ -116,10 +115,21 @@ def test_autocast(spec):
     assert relative_error(y, matrix(x)) < 0.01
 
 
-@pytest.mark.parametrize("rows", [16, 48, 64, 208])
-def test_kernel_layout_is_undone(rows):
-    codes = torch.randint(16, (rows, 192), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
-    assert torch.equal(from_kernel_layout(to_kernel_layout(codes), rows, 192), codes)
+@pytest.mark.parametrize("bits", range(2, 9))
+@pytest.mark.parametrize("shape", [(16, 192), (208, 75)])
+def test_the_kernel_holds_the_stored_weights_up_to_rounding(bits, shape, monkeypatch):
+    monkeypatch.setitem(rankfold_matrices._RUN_ENTRIES, "cpu", 1)
+    matrix = make(integer_spec(bits), *shape)
+    matrix.zeros.random_(2**bits)
+    stored, exact = snapshot(matrix), matrix.float().dense()
+    matrix.bfloat16().prepare()
+    assert matrix.codes is None
+    found = matrix(torch.eye(shape[1]).bfloat16()).T
+    # The offset is rounded to bfloat16, and then the product.
+    assert ((found - exact).abs() <= 2**-7 * exact.abs().amax(1, keepdim=True)).all()
+    assert_state(matrix, stored)
+    rows = torch.tensor([shape[0] - 1, 0, 7, 7])
+    assert torch.equal(matrix.decode(rows), exact[rows].bfloat16())
 
 
 def test_bits_are_packed_lowest_first():

@@ -1,13 +1,17 @@
 """Tiny compressed checkpoints with random tensors, in any form and without running a job."""
 
+import itertools
+
 import torch
 from safetensors.torch import save_file
 
 from rankfold.models.blueprint import Blueprint
+from rankfold.models.checkpoint import Checkpoint, Weights
 from rankfold.models.runtime.rankfold_forms import install_forms, projection_shape
-from rankfold.models.runtime.rankfold_matrices import IntegerMatrix, SparseMatrix
+from rankfold.models.runtime.rankfold_matrices import IntegerMatrix, SparseMatrix, integer_spec
 from rankfold.models.runtime.rankfold_packing import pack_bits
-from rankfold.models.writing import describing_files
+from rankfold.models.tables import find_tables, packed_table
+from rankfold.models.writing import ShardWriter, describing_files
 from support.tiny import make_model, random_tokens
 
 GROUPS = {"k_proj": "q_proj", "v_proj": "q_proj", "up_proj": "gate_proj"}
@@ -65,7 +69,7 @@ def randomize(module):
         elif leaf == "values":
             tensor.normal_(std=tensor.shape[1] ** -0.5 if tensor.ndim == 2 else 0.3)
     for matrix in module.modules():
-        if isinstance(matrix, IntegerMatrix) and matrix.bits != 4:
+        if isinstance(matrix, IntegerMatrix):
             middle = 2 ** (matrix.bits - 1)
             matrix.zeros.random_(middle - 1, middle + 1)
             matrix.scales.mul_(8 / middle)
@@ -77,9 +81,17 @@ def randomize(module):
     return module
 
 
+def any_widths(kept=72):
+    """Whole integer matrices whose widths differ from each to the next, and MLPs of `kept` channels."""
+    widths = itertools.cycle([3, 2, 5, 7, 4, 6, 8, 2, 3])
+    narrowed = {"gate_proj": {"outputs": kept}, "up_proj": {"outputs": kept}, "down_proj": {"inputs": kept}}
+    narrowed["gate_up_proj"] = {"outputs": 2 * kept, "chunks": 2}
+    return lambda name, rows: {"form": "dense", "matrix": integer_spec(next(widths))} | narrowed.get(name, {})
+
+
 def save_compressed(folder, spec_of, family="llama", dtype=torch.float32, **config):
     """`spec_of(name, rows)` gives the spec of each projection in the layers, or None to leave it."""
-    model = make_model(family, tie_word_embeddings=False, **config).to(dtype).requires_grad_(False)
+    model = make_model(family, **{"tie_word_embeddings": False} | config).to(dtype).requires_grad_(False)
     specs = {}
     for name, module in model.named_modules():
         leaf, shape = name.rpartition(".")[2], projection_shape(module)
@@ -91,11 +103,31 @@ def save_compressed(folder, spec_of, family="llama", dtype=torch.float32, **conf
     for name in specs:
         randomize(model.get_submodule(name))
     folder.mkdir(exist_ok=True)
-    save_file(model.state_dict(), folder / "model.safetensors", {"format": "pt"})
+    tensors = {name: t for name, t in model.state_dict().items() if name not in model.all_tied_weights_keys}
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     stock = model.config.to_diff_dict() | {"dtype": str(dtype).removeprefix("torch.")}
     for name, content in describing_files(Blueprint(stock, {}, {}), specs).items():
         (folder / name).write_bytes(content)
     return folder
+
+
+def save_packed_tables(source, folder, widths):
+    """Gives each table random codes of its width, unless that is None. Returns their weights."""
+    torch.manual_seed(0)
+    checkpoint, packed, weights = Checkpoint(str(source)), Weights({}, {}), {}
+    for table, bits in zip(find_tables(checkpoint), widths, strict=True):
+        if bits:
+            matrix = IntegerMatrix(table.rows, table.columns, checkpoint.dtype, bits).randomize()
+            packed |= packed_table(table, integer_spec(bits), matrix.state_dict())
+            weights[f"{table.name}.weight"] = matrix.dense()
+    folder.mkdir()
+    writer = ShardWriter(folder, checkpoint)
+    shards = [writer.write_outer(number, packed) for number in range(writer.outer_count)]
+    shards += [
+        writer.write_layer(index, own.tensors) for index, own in checkpoint.layers(range(checkpoint.depth))
+    ]
+    writer.finish(shards, describing_files(checkpoint.blueprint, checkpoint.blueprint.forms | packed.forms))
+    return weights
 
 
 def padded_prompts():

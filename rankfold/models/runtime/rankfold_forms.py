@@ -11,6 +11,7 @@ from transformers.pytorch_utils import Conv1D
 from .rankfold_matrices import FloatMatrix, Matrix, build_matrix, multiply, multiply_by_head
 from .rankfold_matrices import Spec as Spec
 from .rankfold_sharing import SharedInput
+from .rankfold_tables import install_tables, is_table, table_specs
 
 _FLOAT = {"type": "float"}
 # Putting one output of the pivot form in its place takes about as long as this many multiplications.
@@ -188,9 +189,12 @@ def _connect(block: nn.Module, members: list[Form]) -> None:
 
 
 def install_forms(root: nn.Module, specs: dict[str, Spec]) -> None:
-    """Replaces the named projections of `root` by compressed modules that are still empty."""
+    """Replaces the named modules of `root` by compressed ones that are still empty."""
+    install_tables(root, table_specs(specs))
     groups = defaultdict(list)
     for name, spec in specs.items():
+        if is_table(spec):
+            continue
         original = root.get_submodule(name)
         with torch.device(original.get_parameter("weight").device):
             form = _FORMS[spec["form"]](original, spec)

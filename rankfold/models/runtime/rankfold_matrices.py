@@ -7,21 +7,25 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear, pad
 
-from .rankfold_packing import (
+from .rankfold_kernel import GROUP as GROUP
+from .rankfold_kernel import (
     TILE_ROWS,
-    from_kernel_layout,
+    codes_in,
     has_int4_kernel,
-    pack_bits,
+    kernel_grid,
+    kernel_product,
+    nibble_places,
     to_kernel_layout,
-    unpack_bits,
 )
+from .rankfold_packing import pack_bits, unpack_bits
 
 Spec = dict[str, Any]
 
-GROUP = 64  # columns that share a scale and a zero
 # Above these, converting the matrix once is faster than the kernel.
 _INT8_KERNEL_TOKENS = 32
 _INT4_KERNEL_TOKENS = 512
+# Entries that are unpacked at once, by device type. Each needs several bytes meanwhile.
+_RUN_ENTRIES = {"cpu": 1 << 21, "cuda": 1 << 25}
 # The int8 kernel on a CPU crashes on rows that do not start at a multiple of this many bytes.
 _INT8_ALIGNMENT = 32
 
@@ -60,12 +64,12 @@ class Matrix(nn.Module):
     def prepare(self) -> None:
         """Switches from the layout on disk to the one that runs fastest, once the tensors are loaded."""
 
-    def row_tensors(self) -> tuple[str, ...]:
-        """The tensors to join along their first axis to put matrices of this kind one above the other.
+    def row_tensors(self) -> dict[str, int]:
+        """The tensors to join, each along this axis, to put matrices of this kind one above the other.
 
         Empty where that cannot be done.
         """
-        return ()
+        return {}
 
     def blank(self, rows: int) -> "Matrix":
         """A matrix of this kind, to be given its `row_tensors`."""
@@ -86,8 +90,8 @@ class FloatMatrix(Matrix):
     def dense(self) -> Tensor:
         return self.values
 
-    def row_tensors(self) -> tuple[str, ...]:
-        return ("values",)
+    def row_tensors(self) -> dict[str, int]:
+        return {"values": 0}
 
     def blank(self, rows: int) -> Matrix:
         return FloatMatrix(rows, self.columns, self.values.dtype)
@@ -112,8 +116,8 @@ class Int8Matrix(Matrix):
         if not self._aligned():  # as in a mapped file
             self.codes = self.codes.clone(memory_format=torch.contiguous_format)
 
-    def row_tensors(self) -> tuple[str, ...]:
-        return () if self.axis else ("codes", "scales")
+    def row_tensors(self) -> dict[str, int]:
+        return {} if self.axis else {"codes": 0, "scales": 0}
 
     def blank(self, rows: int) -> Matrix:
         return Int8Matrix(rows, self.columns, self.scales.dtype, self.axis)
@@ -167,41 +171,39 @@ class MixedMatrix(Matrix):
 
 
 class RepackedMatrix(Matrix):
-    """`prepare` replaces one stored buffer by `ready`, which is never saved."""
+    """`prepare` replaces some stored buffers by `derived` ones, which are never saved."""
 
-    replaced: str
+    replaced: tuple[str, ...]
+    derived: tuple[str, ...] = ("ready",)
     ready: Tensor | None
 
     def __init__(self, rows: int, columns: int) -> None:
         super().__init__(rows, columns)
-        self.register_buffer("ready", None, persistent=False)
+        for name in self.derived:
+            self.register_buffer(name, None, persistent=False)
         self.prepared = False
 
-    def stored(self) -> Tensor:
-        """The replaced buffer, from `ready`."""
+    def stored(self) -> dict[str, Tensor]:
+        """The replaced buffers, from the derived ones."""
         raise NotImplementedError
 
-    def _repacked(self, stored: Tensor) -> Tensor | None:
-        """`ready`, from the replaced buffer; None where that is to stay."""
+    def _repacked(self) -> dict[str, Tensor]:
+        """The derived buffers; none where the stored ones are to stay."""
         raise NotImplementedError
 
     def prepare(self) -> None:
         self.prepared = True
-        stored = getattr(self, self.replaced)
-        if stored is not None and not stored.is_meta:
-            self.ready = self._repacked(stored)
-            if self.ready is not None:
-                setattr(self, self.replaced, None)
+        if self.ready is None and not any(b.is_meta for b in self.buffers()) and (new := self._repacked()):
+            self._buffers.update(new | dict.fromkeys(self.replaced))
 
     def _restore(self) -> None:
         if self.ready is not None:
-            setattr(self, self.replaced, self.stored())
-            self.ready = None
+            self._buffers.update(self.stored() | dict.fromkeys(self.derived))
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if self.ready is not None:
-            destination[prefix + self.replaced] = self.stored()
+            destination.update({prefix + name: tensor for name, tensor in self.stored().items()})
 
     def _load_from_state_dict(self, *args: Any) -> None:
         self._restore()
@@ -213,73 +215,112 @@ class RepackedMatrix(Matrix):
 class IntegerMatrix(RepackedMatrix):
     """(code − zero) · scale, with codes of 2 to 8 bits, in groups of 64 along the input."""
 
-    replaced = "codes"
+    replaced = ("codes", "scales")
+    derived: tuple[str, ...] = ("ready", "grid")
     bits: int
-    codes: Tensor | None
+    grid: Tensor
 
     def __init__(self, rows: int, columns: int, dtype: torch.dtype, bits: int = 4) -> None:
         super().__init__(rows, columns)
-        self.bits = bits
-        self._shift = 8 - 2 ** (bits - 1)  # centres narrow codes in the kernel's range
-        groups = -(-columns // GROUP)
-        self.codes = nn.Buffer(torch.empty(rows, -(-columns * bits // 8), dtype=torch.uint8))
-        self.scales = nn.Buffer(torch.empty(rows, groups, dtype=dtype))
-        self.zeros = nn.Buffer(torch.empty(rows, groups, dtype=torch.uint8))
+        self.bits, groups = bits, -(-columns // GROUP)
+        self.codes: Tensor = nn.Buffer(torch.empty(rows, -(-columns * bits // 8), dtype=torch.uint8))
+        self.scales: Tensor = nn.Buffer(torch.empty(rows, groups, dtype=dtype))
+        self.zeros: Tensor = nn.Buffer(torch.empty(rows, groups, dtype=torch.uint8))
 
-    def _repacked(self, stored: Tensor) -> Tensor | None:
-        suits = self.scales.dtype == torch.bfloat16 and self.columns % GROUP == 0 and self.rows % 16 == 0
-        suits = suits and self.bits <= 4 and has_int4_kernel(stored.device)
-        return to_kernel_layout(unpack_bits(stored, self.bits) + self._shift) if suits else None
+    def randomize(self) -> Self:
+        """For trials: weights that keep an input's size."""
+        middle = 2 ** (self.bits - 1)
+        self.codes.random_(256)
+        self.zeros.random_(middle - 1, middle + 1)
+        self.scales.uniform_(1, 2).mul_(self.columns**-0.5 / middle)
+        return self
+
+    @property
+    def run_rows(self) -> int:
+        entries = _RUN_ENTRIES.get(self.zeros.device.type, _RUN_ENTRIES["cuda"])
+        return max(1, entries // (TILE_ROWS * self.columns)) * TILE_ROWS
+
+    def runs(self) -> list[slice]:
+        step = self.run_rows
+        return [slice(start, min(start + step, self.rows)) for start in range(0, self.rows, step)]
+
+    def _scales(self) -> Tensor:
+        return self.scales if self.ready is None else self.grid[-self.zeros.shape[1] :, : self.rows, 0].T
+
+    def _places(self) -> Tensor | None:
+        return None if self.ready is None else nibble_places(self.grid)
+
+    def _codes(self, rows: slice | Tensor, places: Tensor | None) -> Tensor:
+        if self.ready is None or places is None:
+            return unpack_bits(self.codes[rows], self.bits)[:, : self.columns]
+        return codes_in(self.ready, places, self.bits, rows)[:, : self.columns]
+
+    def _repacked(self) -> dict[str, Tensor]:
+        if self.scales.dtype != torch.bfloat16 or not self.rows or not has_int4_kernel(self.codes.device):
+            return {}
+        tiles = [to_kernel_layout(self._codes(rows, None), self.bits) for rows in self.runs()]
+        return {"ready": torch.cat(tiles), "grid": kernel_grid(self.scales, self.zeros, self.bits)}
+
+    def stored(self) -> dict[str, Tensor]:
+        assert self.ready is not None
+        places = self._places()
+        codes = [pack_bits(self._codes(rows, places), self.bits) for rows in self.runs()]
+        tiles = [to_kernel_layout(unpack_bits(run, self.bits)[:, : self.columns], self.bits) for run in codes]
+        if not torch.equal(torch.cat(tiles), self.ready):
+            raise RuntimeError(
+                f"cannot read back the int4 layout of torch {torch.__version__} on {self.ready.device}"
+            )
+        return {
+            "codes": torch.cat(codes),
+            "scales": self._scales().clone(memory_format=torch.contiguous_format),
+        }
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        target = fn(self.scales.new_empty(0))
-        if (target.device, target.dtype) != (self.scales.device, self.scales.dtype):
+        scales = self._scales()
+        target = fn(scales.new_empty(0))
+        if (target.device, target.dtype) != (scales.device, scales.dtype):
             self._restore()  # the kernel's layout holds for one device and one type
         super()._apply(fn, recurse)
         if self.prepared:
             self.prepare()
         return self
 
-    def row_tensors(self) -> tuple[str, ...]:
+    def row_tensors(self) -> dict[str, int]:
         if self.ready is None:
-            return ("codes", "scales", "zeros")
-        return () if self.rows % TILE_ROWS else ("ready", "scales", "zeros")
+            return {"codes": 0, "scales": 0, "zeros": 0}
+        return {} if self.rows % TILE_ROWS else {"ready": 0, "grid": 1, "zeros": 0}
 
     def blank(self, rows: int) -> Matrix:
-        return IntegerMatrix(rows, self.columns, self.scales.dtype, self.bits)
+        return IntegerMatrix(rows, self.columns, self._scales().dtype, self.bits)
 
-    def _codes(self) -> Tensor:
-        if self.ready is not None:
-            return from_kernel_layout(self.ready, self.rows, self.columns) - self._shift
-        assert self.codes is not None
-        return unpack_bits(self.codes, self.bits)[:, : self.columns]
-
-    def stored(self) -> Tensor:
-        codes = self._codes()
-        if self.ready is not None and not torch.equal(to_kernel_layout(codes + self._shift), self.ready):
-            raise RuntimeError(
-                f"cannot read back the int4 layout of torch {torch.__version__} on {codes.device}"
-            )
-        return pack_bits(codes, self.bits)
+    def decode(self, rows: slice | Tensor, places: Tensor | None = None) -> Tensor:
+        """The weights of some rows: by number, or one of `runs`."""
+        codes, scales = self._codes(rows, self._places() if places is None else places), self._scales()[rows]
+        groups = pad(codes, (0, -self.columns % GROUP)).unflatten(1, (-1, GROUP)).to(scales.dtype)
+        # Unlike indexing, `index_select` refuses a negative token id.
+        zeros = self.zeros[rows] if isinstance(rows, slice) else self.zeros.index_select(0, rows)
+        groups.sub_(zeros[..., None].to(scales.dtype)).mul_(scales[..., None])
+        return groups.flatten(1)[:, : self.columns]
 
     def dense(self) -> Tensor:
-        codes = self._codes()
-        groups = pad(codes, (0, -codes.shape[1] % GROUP)).unflatten(1, (-1, GROUP))
-        values = groups.to(self.scales.dtype).sub_(self.zeros[..., None]).mul_(self.scales[..., None])
-        return values.flatten(1)[:, : self.columns]
+        weights, places = self._scales().new_empty(self.rows, self.columns), self._places()
+        for rows in self.runs():
+            weights[rows] = self.decode(rows, places)
+        return weights
 
     def _suits_kernel(self, x: Tensor) -> bool:
         few = 0 < x.numel() <= _INT4_KERNEL_TOKENS * self.columns
         return self.ready is not None and few and x.dtype == torch.bfloat16 and not _needs_gradient(x)
 
+    def _decoded_product(self, x: Tensor) -> Tensor:
+        return super().forward(x)
+
     def forward(self, x: Tensor) -> Tensor:
-        if self.ready is None or not self._suits_kernel(x):
-            return super().forward(x)
-        # The kernel computes (code − 8) · scale + offset. Keeping the offsets would cost a byte per group.
-        offsets = (8 - self._shift - self.zeros.to(x.dtype)) * self.scales
-        groups = torch.stack([self.scales.T, offsets.T], -1)
-        kernel = torch._weight_int4pack_mm_for_cpu if x.is_cpu else torch._weight_int4pack_mm
-        y = kernel(x.reshape(-1, self.columns).contiguous(), self.ready, GROUP, groups)
+        if (tiles := self.ready) is None or not self._suits_kernel(x):
+            return self._decoded_product(x)
+        y = kernel_product(x.reshape(-1, self.columns), tiles, self.grid, self.bits)
+        if self.rows % TILE_ROWS:
+            y = y[:, : self.rows].contiguous()
         return y.view(*x.shape[:-1], self.rows)
 
     def by_head(self, x: Tensor) -> Tensor:
@@ -289,7 +330,7 @@ class IntegerMatrix(RepackedMatrix):
 class SparseMatrix(RepackedMatrix):
     """`count` values and one mask bit per entry on disk; a dense matrix in memory."""
 
-    replaced = "values"
+    replaced = ("values",)
     values: Tensor | None
 
     def __init__(self, rows: int, columns: int, dtype: torch.dtype, count: int) -> None:
@@ -301,12 +342,12 @@ class SparseMatrix(RepackedMatrix):
     def _support(self) -> Tensor:
         return unpack_bits(self.mask, 1)[: self.rows * self.columns].view(self.rows, self.columns).bool()
 
-    def _repacked(self, stored: Tensor) -> Tensor:
-        return self.dense()
+    def _repacked(self) -> dict[str, Tensor]:
+        return {"ready": self.dense()}
 
-    def stored(self) -> Tensor:
+    def stored(self) -> dict[str, Tensor]:
         dense = self.dense()
-        return dense.new_empty(self.count) if dense.is_meta else dense[self._support()]
+        return {"values": dense.new_empty(self.count) if dense.is_meta else dense[self._support()]}
 
     def dense(self) -> Tensor:
         if self.values is None:

@@ -12,7 +12,18 @@ from .rankfold_probe import check_mode, install_latent_cache
 
 FORMAT_VERSION = 2
 ENTRY = "modeling_rankfold"
-_PARTS = ("attention", "forms", "latents", "matrices", "packing", "probe", "sharing", "model")
+_PARTS = (
+    "attention",
+    "forms",
+    "kernel",
+    "latents",
+    "matrices",
+    "packing",
+    "probe",
+    "sharing",
+    "tables",
+    "model",
+)
 
 
 def check_format(description: dict[str, Any]) -> None:
@@ -41,13 +52,17 @@ class Compressed:
     config: Any
     base_model: Any
     base_model_prefix: str
+    get_output_embeddings: Any
     latent_cache: str | None = None
 
     def __init__(self, config: Any, *args: Any, **kwargs: Any) -> None:
         super().__init__(config, *args, **kwargs)  # type: ignore[call-arg]
         check_format(config.rankfold)
-        prefix, specs = f"{self.base_model_prefix}.", config.rankfold["modules"]
-        install_forms(self.base_model, {name.removeprefix(prefix): spec for name, spec in specs.items()})
+        specs = config.rankfold["modules"]
+        if self.base_model is self:  # as AutoModel builds it
+            prefix, has_head = f"{self.base_model_prefix}.", self.get_output_embeddings() is not None
+            specs = {n.removeprefix(prefix): s for n, s in specs.items() if has_head or s["form"] != "head"}
+        install_forms(self, specs)  # type: ignore[arg-type]
 
     def initialize_weights(self) -> None:
         # For a class from outside the library, transformers skips each module that has no tensor of its own,

@@ -24,12 +24,12 @@ class Stack:
         with torch.device("meta"):
             self.matrix = members[0].blank(sum(self.rows))
         self._views: list[tuple[Matrix, str, Tensor, Tensor]] = []
-        for name in members[0].row_tensors():
+        for name, axis in members[0].row_tensors().items():
             parts = [getattr(member, name) for member in members]
-            whole = torch.cat([part.detach() for part in parts])
+            whole = torch.cat([part.detach() for part in parts], axis)
             trained = isinstance(parts[0], nn.Parameter)
             setattr(self.matrix, name, nn.Parameter(whole, requires_grad=False) if trained else whole)
-            views = whole.split([len(part) for part in parts])
+            views = whole.split([part.shape[axis] for part in parts], axis)
             for member, part, view in zip(members, parts, views, strict=True):
                 if trained:
                     part.data = view  # an optimiser may hold the parameter
@@ -69,8 +69,8 @@ class SharedInput:
         for place, matrix in enumerate(self.matrices):
             tensors = {name: getattr(matrix, name) for name in matrix.row_tensors()}
             if tensors and not any(tensor.is_meta for tensor in tensors.values()):
-                kind = tuple((name, t.dtype, t.device, t.shape[1:]) for name, t in tensors.items())
-                kinds[matrix.bits, kind][place] = matrix
+                kind = tuple((name, t.dtype, t.device) for name, t in tensors.items())
+                kinds[matrix.bits, matrix.columns, kind][place] = matrix
         alike = max(kinds.values(), key=len, default={})
         self.stack = Stack(alike) if len(alike) > 1 else None
 

@@ -8,7 +8,7 @@ from rankfold.workers.worker import Worker
 def embed_windows(worker: Worker, side: str) -> None:
     """Leaves the stem loaded, for the rows with images."""
     model = worker.models[side]
-    model.load_outer(worker.reader.take().tensors)
+    model.load_outer(worker.reader.take())
     for batch in worker.batches:
         if batch.extent is None:
             worker.cache.put(batch.key(0, side), model.embed(batch.tokens))

@@ -46,21 +46,24 @@ def pick(logits: Tensor, sampling: Sampling, draws: Tensor) -> Tensor:
     return torch.searchsorted(mass, targets)[:, 0].clamp_max(mass.shape[1] - 1)
 
 
-def hold_layer(worker: Worker, index: int) -> None:
-    weights = worker.reader.take()
-    # Forms repack their tensors, and a view that remained would keep the whole stored layer in memory.
+def _to_keep(weights: Weights) -> Weights:
+    # Forms repack their tensors, and a view that remained would keep all the stored ones in memory.
     tensors = {name: t.clone() if weights.forms else t for name, t in weights.tensors.items()}
-    worker.resident[index] = worker.layer(index, Weights(tensors, weights.forms))
+    return Weights(tensors, weights.forms)
+
+
+def hold_layer(worker: Worker, index: int) -> None:
+    worker.resident[index] = worker.layer(index, _to_keep(worker.reader.take()))
 
 
 def hold_outer(worker: Worker) -> None:
-    worker.model.load_outer(worker.reader.take().tensors)
+    worker.model.load_outer(_to_keep(worker.reader.take()))
 
 
 @contextmanager
 def _outer(worker: Worker, streamed: bool) -> Iterator[None]:
     if streamed:
-        hold_outer(worker)
+        worker.model.load_outer(worker.reader.take())
     yield
     if streamed:
         worker.model.load_outer({})

@@ -38,7 +38,7 @@ class Endings:
 
 
 def continuation_scores(worker: Worker, depth: int, endings: list[Endings]) -> list[Likelihood]:
-    worker.model.load_outer(worker.reader.take().tensors)
+    worker.model.load_outer(worker.reader.take())
     scores: list[Likelihood] = []
     step = worker.limits.logit_rows
     for batch in worker.batches:
@@ -85,7 +85,7 @@ def score_layer(worker: Worker, index: int, side: str, model: str, drift: bool) 
 
 
 def load_head(worker: Worker, model: str) -> None:
-    worker.models[model].load_outer(worker.reader.take().tensors)
+    worker.models[model].load_outer(worker.reader.take())
 
 
 def _sequence_sums(
