@@ -1,14 +1,17 @@
 """The processor time that each process spends between the points where the workers wait for each other.
 
 Those points are the collectives and the ends of steps. What runs behind the computation, such as reading
-weights and writing shards, is made to run in line and so counts in full.
+weights and writing shards, is made to run in line and so counts in full. The workers share one core,
+and take turns on it from one point to the next, so that none loses its caches to another in mid-product.
 """
 
+import fcntl
 import time
 from collections import Counter
 from concurrent.futures import Future
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 from unittest.mock import patch
 
 import torch.distributed as dist
@@ -41,21 +44,29 @@ class MeteredWorker(Worker):
             setattr(dist, name, partial(self._between, getattr(dist, name)))
         super().__init__(*args, **settings)
         self.seconds, self._place, self._since = Counter(), None, 0
+        self._core = Path(f"{settings['store']}.turn").open("w")  # noqa: SIM115
 
-    def _note(self):
+    def _start(self, place):
+        fcntl.flock(self._core, fcntl.LOCK_EX)
+        self._place, self._since = place, time.process_time()
+
+    def _stop(self):
         self.seconds[self._place] += time.process_time() - self._since
+        fcntl.flock(self._core, fcntl.LOCK_UN)
 
     def _between(self, collective, *args):
-        self._note()
+        self._stop()
         collective(*args)
-        self._place, self._since = (*self._place[:2], self._place[2] + 1), time.process_time()
+        self._start((*self._place[:2], self._place[2] + 1))
 
     def timed(self, turn, step, *args):
-        self._place, self._since = (*turn, 0), time.process_time()
+        if step is Worker.join:  # the workers wait for each other inside it
+            return step(self, *args)
+        self._start((*turn, 0))
         try:
             return step(self, *args)
         finally:
-            self._note()
+            self._stop()
 
 
 class MeteredPool(RayPool):

@@ -7,7 +7,7 @@ adding one orphans no store.
 
 from collections.abc import Callable, Iterable
 from dataclasses import fields, is_dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 from pydantic import BaseModel
@@ -62,6 +62,7 @@ class Keys:
         """`model` gives the model's key. It may wait for checksums, so it is called as late as can be."""
         self._plan, self._model = plan, model
         self._guard = guard
+        self.statistics, self.spectrum = cache(self._statistics), cache(self._spectrum)
         self._data = [tokens, plan.job.calibration.seed]
 
     @cached_property
@@ -71,13 +72,13 @@ class Keys:
     def _key(self, kind: str, later: Iterable[str], **inputs: object) -> str:
         return artifact_key(kind, recipe=settings(self._plan.recipe, later), **inputs)
 
-    def statistics(self, index: int, group: Group) -> str:
+    def _statistics(self, index: int, group: Group) -> str:
         data = self._data if self._plan.recipe.needs_statistics else None
         return self._key(
             "statistics", _AFTER_STATISTICS, model=self.model, data=data, layer=index, group=settings(group)
         )
 
-    def spectrum(self, index: int) -> str:
+    def _spectrum(self, index: int) -> str:
         statistics = [self.statistics(index, group) for group in self._plan.targets[index]]
         return self._key("spectrum", _AFTER_SPECTRA, statistics=statistics)
 

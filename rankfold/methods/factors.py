@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from rankfold.methods.products import linear, symmetric_product
+from rankfold.methods.products import linear, lower_inverse, symmetric_product
 
 
 def balance(left: Tensor, right: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -40,7 +40,5 @@ def pivot(left: Tensor, right: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         rows[position], rows[swap - 1] = rows[swap - 1], rows[position]
     permutation = torch.tensor(rows, device=left.device)
     chosen, others = permutation[:rank], permutation[rank:]
-    mix = torch.linalg.solve_triangular(
-        lower_upper[:rank], lower_upper[rank:], upper=False, left=False, unitriangular=True
-    )
-    return linear(left[chosen], right.T), mix * norms[others] / norms[chosen].T, permutation.argsort()
+    mix = linear(lower_upper[rank:], lower_inverse(lower_upper[:rank], unit=True).T)
+    return linear(left[chosen], right.T), mix.mul_(norms[others]).div_(norms[chosen].T), permutation.argsort()

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from rankfold.methods.products import linear, packed_row_starts
+from rankfold.methods.products import linear, lower_inverse, packed_row_starts
 from rankfold.methods.team import ALONE, Team
 
 TINY = 1e-30
@@ -94,7 +94,7 @@ def _cholesky(gram: Gram, diagonal: Tensor, order: Tensor, team: Team) -> list[T
             top, below = panel[:step], panel[step:]
             factor, failed = torch.linalg.cholesky_ex(top)
             top.copy_(factor.where(failed == 0, torch.nan))
-            below.copy_(torch.linalg.solve_triangular(top.T, below, upper=True, left=False))
+            below.copy_(linear(below, lower_inverse(top)))
         team.broadcast(panel, number % team.size)
         for later in range(number + 1, len(panels)):
             if later % team.size == team.id:

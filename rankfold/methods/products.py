@@ -28,6 +28,12 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return torch.nn.functional.linear(x, weight, bias)
 
 
+def lower_inverse(matrix: Tensor, unit: bool = False) -> Tensor:
+    """Of a small lower triangle. For many rows, a product with it is four times as fast as a solve."""
+    identity = torch.eye(len(matrix), dtype=matrix.dtype, device=matrix.device)
+    return torch.linalg.solve_triangular(matrix, identity, upper=False, unitriangular=unit)
+
+
 def outer_sum(a: Tensor, b: Tensor) -> Tensor:
     """Σ_t a_t b_tᵀ in float32, for [tokens, p] and [tokens, q]. A GPU multiplies in bfloat16."""
     if len(a) > SLICE_TOKENS:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 
@@ -10,21 +11,35 @@ class Background:
 
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1)
-        self._running: Future[Any] | None = None
+        self._running: Future[None] | None = None
+        self._deferred: list[Callable[[], Any]] = []
         self._results: list[Any] = []
 
-    def submit(self, task: Callable[..., Any], *args: Any) -> None:
+    def submit(self, task: Callable[..., None], *args: Any) -> None:
         self.flush()
         self._running = self._thread.submit(task, *args)
 
+    def defer(self, task: Callable[..., Any], *args: Any) -> None:
+        """For a task to call: leaves the rest of its work until `catch_up` or `flush`."""
+        self._deferred.append(partial(task, *args))
+
+    def _run_deferred(self, earlier: Future[None] | None) -> None:
+        if earlier is not None:
+            earlier.result()
+        while self._deferred:
+            self._results.append(self._deferred.pop()())
+
+    def catch_up(self) -> None:
+        """Starts the deferred work."""
+        self._running = self._thread.submit(self._run_deferred, self._running)
+
     def flush(self) -> None:
-        """Waits for the task under way, and raises what it raised."""
+        """Waits for all work, and raises what it raised."""
         running, self._running = self._running, None
-        if running is not None and (result := running.result()) is not None:
-            self._results.append(result)
+        self._run_deferred(running)
 
     def results(self) -> list[Any]:
-        """What tasks have returned since the last call."""
+        """What deferred work has returned since the last call."""
         self.flush()
         results, self._results = self._results, []
         return results

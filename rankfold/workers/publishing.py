@@ -31,15 +31,15 @@ def read_fitted(worker: Worker, index: int, key: str) -> Fitted:
     return share(worker, load_fitted(worker, key) if worker.group.owns(index) else Fitted())
 
 
-def _write(worker: Worker, task: LayerTask, key: str, fitted: Fitted) -> shards.Written | None:
-    fitted, checkpoint = _moved(fitted.artifact(), "cpu"), worker.reader.checkpoints[task.checkpoint]
-    worker.store.write(key, fitted.artifact())
-    if task.staging and shards.can_write(checkpoint, task.staging):
-        return shards.write_layer(checkpoint, task.staging, task.index, fitted)
-    return None
-
-
 def publish_layer(worker: Worker, task: LayerTask, key: str, fitted: Fitted) -> None:
-    """Stores a fitted layer, and writes its shard of the output, while the next layer is computed."""
+    """Stores a fitted layer while the next is computed. Its shard of the output is deferred."""
     require_finite(fitted.weights.tensors, f"the fit of layer {task.index}")
-    worker.background.submit(_write, worker, task, key, fitted)
+    checkpoint = worker.reader.checkpoints[task.checkpoint]
+
+    def store() -> None:
+        on_host = _moved(fitted.artifact(), "cpu")
+        worker.store.write(key, on_host.artifact())
+        if task.staging and shards.can_write(checkpoint, task.staging):
+            worker.background.defer(shards.write_layer, checkpoint, task.staging, task.index, on_host)
+
+    worker.background.submit(store)

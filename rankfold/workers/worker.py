@@ -85,6 +85,8 @@ class Worker:
         self.cache = Activations(self.device, 0, 0, scratch)
         self.models: dict[str, StreamedModel] = {}
         self._blueprints: dict[str, Any] = {}
+        self._checkpoints: dict[str, str] = {}
+        self._finite: set[tuple[str, int]] = set()  # the layers that were checked, by checkpoint
         self._rendezvous_server: dist.Store | None = None
         # For generation: the layers that stay on the device, and each batch's keys and values.
         self.resident: dict[int, nn.Module] = {}
@@ -129,7 +131,7 @@ class Worker:
 
     def use_model(self, side: str, checkpoint: str, dtype: torch.dtype) -> None:
         """Building one takes a while, so passes over the same architecture share it."""
-        blueprint = self.reader.checkpoints[checkpoint].blueprint
+        blueprint, self._checkpoints[side] = self.reader.checkpoints[checkpoint].blueprint, checkpoint
         if self._blueprints.get(side) != (blueprint.config, blueprint.code, dtype):
             self.models[side] = StreamedModel(blueprint, self.device, dtype)
             self._blueprints[side] = blueprint.config, blueprint.code, dtype
@@ -174,7 +176,9 @@ class Worker:
         if self.limits.capped:
             release_memory()
         layer = self.models[side].layer(index, weights)
-        require_finite_weights(index, layer.state_dict())
+        if (place := (self._checkpoints[side], index)) not in self._finite:
+            require_finite_weights(index, layer.state_dict())
+            self._finite.add(place)
         return layer
 
     def publish(self, artifacts: Mapping[str, Tensors]) -> None:

@@ -78,6 +78,9 @@ def fit_layer(worker: Worker, task: LayerTask, settings: Pass, key: str) -> None
         fitted = refine(worker, streams, fitted, solved)
     if worker.group.owns(task.index):
         publish_layer(worker, task, key, fitted)
+    if (task.index + 1) % worker.group.size == 0:
+        # Each worker now has one shard to write. Written in turn, each would hold up the whole group.
+        worker.background.catch_up()
     if task.index < settings.last:
         streams.student.advance()
 

@@ -26,3 +26,4 @@ def truncate_layer(worker: Worker, task: LayerTask, key: str) -> None:
             damping = near.damping or (task.recipe.input_damping if task.recipe.input_metric else None)
             fitted |= encoder.factored(member, left, right).noting(member.name, damping=damping)
     publish_layer(worker, task, key, fitted)
+    worker.background.catch_up()
