@@ -1,7 +1,7 @@
 """Tells the workers which weights to read next, and streams them to those that cannot see the checkpoint."""
 
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from rankfold.cluster.pool import Pool, Step
@@ -74,11 +74,12 @@ class Feeder:
         """Yields each part's place in turn, for one step that all workers run."""
         return (number for number, _ in enumerate(self.feed(map(self._for_all, parts))))
 
-    def spread(self, step: Step, checkpoint: Checkpoint, tasks: dict[int, tuple[Any, ...]]) -> Iterator[int]:
-        """Runs `step` for each layer of `tasks` on one worker. Yields the layers as they are done."""
-        self.open(checkpoint)
+    def spread(
+        self, step: Step, tasks: dict[int, tuple[Any, ...]], part: Callable[[int], Part]
+    ) -> Iterator[int]:
+        """Runs `step` for each of `tasks` on one worker, which reads its `part`. Yields them when done."""
         rounds = in_rounds(list(tasks), range(self._pool.size))
-        reads = ({w: Request(checkpoint.layer(index)) for w, index in layers.items()} for layers in rounds)
-        for _, layers in zip(self.feed(reads), rounds, strict=True):
-            self._pool.run_each(step, {worker: tasks[index] for worker, index in layers.items()})
-            yield from layers.values()
+        reads = ({worker: Request(part(number)) for worker, number in own.items()} for own in rounds)
+        for _, own in zip(self.feed(reads), rounds, strict=True):
+            self._pool.run_each(step, {worker: tasks[number] for worker, number in own.items()})
+            yield from own.values()

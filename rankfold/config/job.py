@@ -8,6 +8,7 @@ from pydantic import (
     BeforeValidator,
     ByteSize,
     Field,
+    TypeAdapter,
     ValidationInfo,
     field_validator,
     model_validator,
@@ -16,9 +17,11 @@ from pydantic import (
 from rankfold.config.recipe import METHODS, Method, Precision, Recipe
 from rankfold.config.section import Count, Location, PathText, Positive, Section, Text, Texts
 from rankfold.config.sources import Calibration, Evaluation
+from rankfold.config.units import size_name
 from rankfold.errors import InputError, without_passwords
 
 _KEEP_MEANING = "the share of the targeted weights' bytes that remains: 0.8 removes a fifth"
+_ROUNDED_IN_ORDER = ("auto", "int4")
 
 
 def _share(value: Any) -> float:
@@ -48,9 +51,22 @@ def _recipe(method: Method, precision: Precision, refine: bool, options: dict[st
     settings = dict(METHODS[method])
     if precision != "source":
         settings["form"] = "low-rank"
-    if precision == "int4" or refine:
+    if precision == "remap":  # its rows are scored in the source's shapes
+        settings["drop_channels"] = False
+    if precision in _ROUNDED_IN_ORDER or refine:
         settings["sequential"] = True
     return Recipe(**settings | options)
+
+
+def _suits_auto_precision(fields: dict[str, Any]) -> bool:
+    """Whether a job that is not yet validated could set `precision: auto`."""
+    try:
+        recipe = _recipe("auto", "auto", False, fields.get("options", {}))
+        refine = TypeAdapter(bool).validate_python(fields.get("refine", False))
+    except (ValueError, TypeError):  # reported when the field is validated
+        return False
+    plain = recipe.sequential and recipe.form == "low-rank" and recipe.qkv == "separate"
+    return fields.get("method", "auto") == "auto" and not refine and plain and recipe.predicts_kl
 
 
 def _texts(value: Any, field: str = "") -> Iterator[tuple[str, str]]:
@@ -114,9 +130,9 @@ class Job(Section):
         default=None,
         description="The share of the targets' bytes that remains, as 0.6 or 60%; or a list of them.",
     )
-    size: Bytes | None = Field(
+    size: Bytes | list[Bytes] | None = Field(
         default=None,
-        description="Instead of `keep`: the most that the output folder may take, as 18GB or 16GiB.",
+        description="Instead of `keep`: the most that the output may take, as 18GB or 16GiB; or a list.",
     )
     kv_keep: Annotated[float, BeforeValidator(_share)] | None = Field(
         default=None, description="The most that a latent KV cache may hold, as a share of the ordinary one."
@@ -124,13 +140,15 @@ class Job(Section):
     method: Method = Field(default="auto", description="`auto` suits almost everything.")
     targets: Texts | None = Field(
         default=None,
-        description="`all`, `attention`, `mlp`, `qkv` or globs. The default depends on the method.",
+        description="`all`, `attention`, `mlp`, `qkv`, `embedding`, `head` or globs. Default: by method.",
     )
     exclude: Texts = Field(
         default=[], description="Like `targets`. What it names stays bit for bit, and is outside the budget."
     )
     precision: Precision = Field(
-        default="source", description="How weights are stored. `int4` gives the best quality for the bytes."
+        default="source",
+        description="How weights are stored. Default: `auto` with `size`, and `source` with `keep`.",
+        json_schema_extra=lambda schema: schema.__delitem__("default"),
     )
     refine: bool = Field(default=False, description="Gradient steps on each fitted layer.")
     options: dict[str, Any] = Field(default={}, description="Overrides of the method's settings.")
@@ -143,6 +161,13 @@ class Job(Section):
         default=None, description="A folder or s3:// prefix for finished work. Default: <output>.store."
     )
     cluster: Cluster = Field(default=Cluster(), description="Where the job runs.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _default_precision(cls, fields: Any) -> Any:
+        if isinstance(fields, dict) and fields.get("size") is not None and _suits_auto_precision(fields):
+            return {"precision": "auto"} | fields
+        return fields
 
     @field_validator("model")
     @classmethod
@@ -158,6 +183,18 @@ class Job(Section):
         if not shares or len(set(shares)) < len(shares):
             raise ValueError("a list needs at least one value, and none twice")
         return shares
+
+    @field_validator("size", mode="plain", json_schema_input_type=Bytes | list[Bytes] | None)
+    @classmethod
+    def _sizes(cls, size: Any) -> ByteSize | list[ByteSize] | None:
+        """One at a time, so that a mistake gets one message and not one for each member of the union."""
+        parse = TypeAdapter[ByteSize](Bytes).validate_python
+        if not isinstance(size, list | tuple):
+            return None if size is None else parse(size)
+        sizes = [parse(value) for value in size]
+        if not sizes or len(set(map(size_name, sizes))) < len(sizes):
+            raise ValueError("a list needs at least one value, and none twice")
+        return sizes
 
     @field_validator("options")
     @classmethod
@@ -199,10 +236,22 @@ class Job(Section):
             raise ValueError(
                 f"`kv_keep` sets the ranks of K and V, which `{self.method}` joins in one tensor"
             )
-        if self.refine and self.precision == "int4":
-            raise ValueError("`refine` cannot move weights that are rounded to int4; drop one of the two")
-        if (self.refine or self.precision == "int4") and self.options.get("sequential") is False:
-            raise ValueError("`refine` and `precision: int4` work inside the sequential pass; leave it on")
+        rounded = self.precision in _ROUNDED_IN_ORDER
+        if self.refine and rounded:
+            raise ValueError(
+                f"`refine` cannot move weights that `precision: {self.precision}` has rounded; "
+                "drop one of the two"
+            )
+        if (self.refine or rounded) and self.options.get("sequential") is False:
+            asked = "refine" if self.refine else f"precision: {self.precision}"
+            raise ValueError(f"`{asked}` works inside the sequential pass; leave it on")
+        if self.precision == "auto" and not recipe.predicts_kl:
+            raise ValueError(
+                "`precision: auto` chooses bit widths by their predicted KL, which needs the metrics and the "
+                "allocation of `method: auto`; use that, or another `precision`"
+            )
+        if self.precision == "remap" and recipe.drop_channels:
+            raise ValueError("`precision: remap` keeps every channel; remove `options.drop_channels`")
         return self
 
     @property
@@ -214,10 +263,16 @@ class Job(Section):
         return self.targets or ["attention" if self.method in ("ftc", "seq-svd") else "all"]
 
     @property
+    def sizes(self) -> list[int]:
+        return [] if self.size is None else list(self.size) if isinstance(self.size, list) else [self.size]
+
+    @property
     def outputs(self) -> list[str]:
         """One checkpoint's location for each budget."""
         if isinstance(self.keep, list):
             return [f"{self.output.rstrip('/')}/keep-{keep}" for keep in self.keep]
+        if isinstance(self.size, list):
+            return [f"{self.output.rstrip('/')}/size-{size_name(size)}" for size in self.size]
         return [self.output]
 
     @property

@@ -56,12 +56,18 @@ def job_schema() -> JsonSchemaValue:
     for option in recipe["properties"].values():
         del option["default"]  # it depends on the method
 
-    pattern = {"type": "string", "minLength": 1, "examples": ["all", "attention", "mlp", "qkv"]}
+    pattern = {
+        "type": "string",
+        "minLength": 1,
+        "examples": ["all", "attention", "mlp", "qkv", "embedding", "head"],
+    }
     _retype(
         schema,
         {
             "keep": _one_or_list(_SHARE, null, minItems=1, uniqueItems=True),
-            "size": _BYTES,
+            "size": _one_or_list(
+                _BYTES | {"type": ["integer", "string"]}, null, minItems=1, uniqueItems=True
+            ),
             "kv_keep": {"anyOf": [_SHARE, null]},
             "targets": _one_or_list(pattern, null),
             "exclude": _one_or_list(pattern),

@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 from rankfold.config.section import Count, Fraction, Natural, Positive, Section
 
 Method = Literal["auto", "io-svd", "ftc", "io-ftc", "svd", "svd-llm", "obd-llm", "seq-svd"]
-Precision = Literal["source", "remap", "int8", "int4"]
+Precision = Literal["auto", "source", "remap", "int8", "int4"]
 
 
 class Recipe(Section):
@@ -44,9 +44,17 @@ class Recipe(Section):
     form: Literal["low-rank", "pivot"] = Field(
         default="low-rank", description="Two factors, or the smaller pivot form."
     )
+    drop_channels: bool = Field(default=False, description="The budget may also take channels from MLPs.")
+    channel_price: Positive = Field(
+        default=0.4, description="The share of a dropped channel's cost that the others cannot make up for."
+    )
 
     sequential: bool = Field(
         default=False, description="Fit the layers in order, with a dense teacher and a compressed student."
+    )
+    ridge_per_width: Annotated[float, Field(ge=0)] = Field(
+        default=0.0,
+        description="The sequential pass's ridge is at least this times an input's width over the tokens.",
     )
     student_inputs: bool = Field(default=True, description="Fit under the compressed model's inputs.")
     correction: Literal["none", "output", "all"] = Field(
@@ -129,6 +137,17 @@ class Recipe(Section):
         return self.sequential and self.allocation == "kl" and plain
 
     @property
+    def predicts_kl(self) -> bool:
+        """Whether every choice has a cost in KL, so that ranks, widths and channels can be compared."""
+        return self.allocation == "kl" and self.output_metric != "none" and self.input_metric
+
+    @property
+    def narrows(self) -> bool:
+        """Whether channels are dropped. The pass must then correct the MLP's last matrix for their loss."""
+        corrects = self.student_inputs and self.correction == "all" and self.correction_strength > 0
+        return self.drop_channels and self.predicts_kl and self.keeps_basis and corrects
+
+    @property
     def needs_statistics(self) -> bool:
         return self.needs_backward or (self.input_metric and self.needs_spectra)
 
@@ -142,7 +161,9 @@ _AUTO = {
     "allocation": "kl",
     "round_ranks": True,
     "form": "pivot",
+    "drop_channels": True,
     "sequential": True,
+    "ridge_per_width": 3.0,
     "correction": "all",
     "correction_strength": 0.5,
     "residual_gap": True,

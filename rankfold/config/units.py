@@ -10,5 +10,17 @@ def show_bytes(count: float) -> str:
     return f"{count:.0f} B"
 
 
+def size_name(count: int) -> str:
+    """As a job file would give it: 18GB, 93.5MB or 16GiB."""
+    units = {"B": 1} | {
+        f"{letter}{binary}B": (1024 if binary else 1000) ** power
+        for power, letter in enumerate("KMGT", 1)
+        for binary in ("", "i")
+    }
+    return min(
+        (f"{count / size:.6g}{unit}" for unit, size in units.items() if 1 <= count / size < 1024), key=len
+    )
+
+
 def show_seconds(seconds: float) -> str:
     return f"{seconds:.1f} s" if seconds < 60 else str(timedelta(seconds=round(seconds)))

@@ -1,18 +1,22 @@
-"""Allocate: every matrix's rank under the one budget, from the spectra alone."""
+"""Allocate: every matrix's rank and bit width and every MLP's channels, under the one budget."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
+
+import torch
+from torch import Tensor
 
 from rankfold.coordinator.context import Context
-from rankfold.methods import allocation
+from rankfold.methods import allocation, channels, costs
 from rankfold.methods.allocation import Ladder, Offer
+from rankfold.methods.channels import Menu
 from rankfold.models.checkpoint import Tensors
-from rankfold.planning.cache_budget import CacheBudget
-from rankfold.planning.plan import Budget
+from rankfold.models.mlps import channel_rows
+from rankfold.models.structure import Mlp, Projection
+from rankfold.planning.plan import Budget, Plan
 from rankfold.storage.store import Artifact
-from rankfold.workers.task import Choice
-
-MakeOffer = Callable[[str, Ladder], Offer]
+from rankfold.workers.choice import Choice
+from rankfold.workers.table_statistics import roles, table_price
 
 
 @dataclass(frozen=True)
@@ -21,53 +25,126 @@ class Allocation:
     predicted_kl: float | None
 
 
-def _spectra(context: Context, suffix: str) -> Tensors:
-    found: Tensors = {}
-    for index, groups in enumerate(context.plan.targets):
-        if groups:
-            stored = context.store.read(context.keys.spectrum(index), lambda name: name.endswith(suffix))
-            prefix = context.plan.checkpoint.prefix(index)
-            found |= {prefix + name.removesuffix(suffix): values for name, values in stored.tensors.items()}
+def _stored(context: Context) -> Tensors:
+    """What decomposing found of every matrix, under full names. The singular vectors stay in the store."""
+    plan, keys, found = context.plan, context.keys, Tensors()
+    for index in (index for index, groups in enumerate(plan.targets) if groups):
+        for key in [keys.spectrum(index)] + [keys.costs(index)] * plan.recipe.predicts_kl:
+            own = context.store.read(key, lambda name: not name.endswith(".V")).tensors
+            found |= {plan.checkpoint.prefix(index) + name: values for name, values in own.items()}
+    for table in plan.tables:
+        sums = [context.store.read(keys.table_statistics(role)).tensors for role in roles(table)]
+        found[f"{table.name}.rounding"] = torch.tensor([table_price(sums, table.columns, plan.recipe)])
     return found
 
 
-def _offer_maker(context: Context) -> MakeOffer:
-    rule = context.plan.recipe.allocation
-    if rule == "uniform":
-        return lambda name, ladder: allocation.uniform_offer(ladder)
-    offer, suffix = (
-        (allocation.kl_offer, ".sigma") if rule == "kl" else (allocation.first_order_offer, ".scores")
-    )
-    spectra = _spectra(context, suffix)
-    return lambda name, ladder: offer(ladder, spectra[name])
+class _Pricing:
+    def __init__(self, plan: Plan, stored: Tensors) -> None:
+        self.plan, self.stored = plan, stored
+        self.highest: dict[str, int] = {}  # ranks that `kv_keep` allows
+        if plan.cache:
+            # The same allocation, with cache width in place of bytes.
+            offers = {name: self.offer(name, ladder) for name, ladder in plan.cache.ladders.items()}
+            rungs = zip(
+                offers.items(), allocation.allocate(list(offers.values()), plan.cache.room), strict=True
+            )
+            self.highest = {name: int(offer.ladder.ranks[rung]) for (name, offer), rung in rungs}
+
+    def costs(self, name: str, ladder: Ladder) -> Tensor:
+        price = float(self.stored.get(f"{name}.rounding", 0))
+        # int8 has one scale for a whole row and no error feedback, which costs about two of its bits.
+        ladder = replace(ladder, bits=ladder.bits + 6) if self.plan.encoding.rounding == "int8" else ladder
+        if f"{name}.sigma" not in self.stored:
+            return costs.rounding_costs(price, ladder.bits)
+        found = costs.ladder_costs(ladder, self.stored[f"{name}.sigma"], price)
+        return found.where(ladder.ranks <= self.highest[name], torch.inf) if name in self.highest else found
+
+    def offer(self, name: str, ladder: Ladder) -> Offer:
+        rule, highest = self.plan.recipe.allocation, self.highest.get(name)
+        if rule == "uniform":
+            return allocation.uniform_offer(ladder).up_to(highest)
+        if rule == "first-order":
+            return allocation.first_order_offer(ladder, self.stored[f"{name}.scores"]).up_to(highest)
+        return allocation.hull_offer(ladder, self.costs(name, ladder))
 
 
-def _highest_ranks(cache: CacheBudget, make_offer: MakeOffer) -> dict[str, int]:
-    """For each K and V: the same allocation, with cache width in place of bytes."""
-    rungs = allocation.allocate([make_offer(*item) for item in cache.ladders.items()], cache.room)
-    return {
-        name: int(ladder.ranks[rung])
-        for (name, ladder), rung in zip(cache.ladders.items(), rungs, strict=True)
-    }
+def _padded(ladders: list[Ladder]) -> Ladder:
+    """One row for each, filled up with its last rung."""
+    rungs = torch.arange(max(len(ladder.sizes) for ladder in ladders))
+    rows = [ladder[rungs.clamp_max(len(ladder.sizes) - 1)] for ladder in ladders]
+    return Ladder(*(torch.stack([getattr(row, part) for row in rows]) for part in ("ranks", "sizes", "bits")))
+
+
+def _narrow(pricing: _Pricing, ladders: dict[str, Ladder], room: int) -> tuple[Tensors, float]:
+    """Chooses the channels, and gives `ladders` the shapes that remain. Returns a mask of the kept channels
+    for each MLP that loses some, and the cost of the others."""
+    plan, recipe, menus, others = pricing.plan, pricing.plan.recipe, [], dict(ladders)
+
+    @cache
+    def by_count(mlp: Mlp, member: Projection) -> tuple[list[Ladder], Ladder]:
+        counts = channels.channel_counts(mlp.channels, recipe.rank_floor)
+        own = [plan.ladder(*mlp.shape(member, count), full=min(member.m, member.n)) for count in counts]
+        return own, _padded(own)
+
+    for last, (prefix, mlp) in plan.mlps.items():
+        falling = (
+            recipe.channel_price * pricing.stored[f"{last}.channels"].double().sort(descending=True).values
+        )
+        counts = torch.tensor(channels.channel_counts(mlp.channels, recipe.rank_floor))
+        tables = {prefix + member.name: by_count(mlp, member)[1] for member in mlp.members}
+        sizes, own_costs = (
+            (table.sizes for table in tables.values()),
+            (pricing.costs(*own) for own in tables.items()),
+        )
+        menus.append(Menu(allocation.tail_sums(falling, counts), tuple(sizes), tuple(own_costs)))
+        others = {name: ladder for name, ladder in others.items() if name not in tables}
+    nothing = torch.zeros(1, dtype=torch.float64)
+    menus += [
+        Menu(nothing, (own.sizes[None],), (pricing.costs(name, own)[None],)) for name, own in others.items()
+    ]
+
+    masks, cost = {}, 0.0
+    for (last, (prefix, mlp)), menu, place in zip(
+        plan.mlps.items(), menus, channels.choose_counts(menus, room), strict=False
+    ):
+        if place:
+            count = channels.channel_counts(mlp.channels, recipe.rank_floor)[place]
+            masks[last] = channels.kept_channels(pricing.stored[f"{last}.channels"], count).byte()
+            ladders |= {prefix + member.name: by_count(mlp, member)[0][place] for member in mlp.members}
+            cost += float(menu.dropped[place])
+    return masks, cost
 
 
 def _compute(context: Context, budget: Budget) -> Artifact:
-    plan, make_offer = context.plan, _offer_maker(context)
-    highest = _highest_ranks(plan.cache, make_offer) if plan.cache else {}
-    offers = [make_offer(name, ladder).up_to(highest.get(name)) for name, ladder in plan.ladders().items()]
-    choices, cost = {}, 0.0
-    rungs = allocation.allocate(offers, plan.truncation_bytes(budget))
-    for (name, member), offer, rung in zip(plan.matrices.items(), offers, rungs, strict=True):
-        rank = int(offer.ladder.ranks[rung])
-        choices[name] = [rank if rank < min(member.m, member.n) else None, int(offer.ladder.sizes[rung])]
-        cost += float(offer.costs[rung])
-    in_kl = plan.recipe.allocation == "kl" and plan.recipe.output_metric != "none"
-    return Artifact(facts={"shares": choices, "predicted_kl": cost if in_kl else None})
+    plan, room = context.plan, context.plan.truncation_bytes(budget)
+    pricing = _Pricing(plan, {} if plan.recipe.allocation == "uniform" else _stored(context))
+    ladders = plan.ladders()
+    masks, cost = _narrow(pricing, ladders, room) if plan.mlps else ({}, 0.0)
+    offers = [pricing.offer(name, ladder) for name, ladder in ladders.items()]
+    coarse = plan.encoding.rounding == "auto" or plan.tables
+    rungs, choices = (allocation.allocate_coarse if coarse else allocation.allocate)(offers, room), {}
+    for (name, ladder), offer, rung in zip(ladders.items(), offers, rungs, strict=True):
+        rank, size, bits = (
+            int(own[rung]) for own in (offer.ladder.ranks, offer.ladder.sizes, offer.ladder.bits)
+        )
+        choices[name] = [rank if rank < ladder.ranks.max() else None, size, bits]
+    predicted = cost + allocation.total_cost(offers, rungs) if plan.recipe.predicts_kl else None
+    return Artifact(masks, {"shares": choices, "predicted_kl": predicted})
 
 
 def allocate(context: Context, budget: Budget) -> Allocation:
+    plan = context.plan
     with context.engine.progress.timed("allocate"):
-        facts = context.store.cached(context.keys.allocation(budget), lambda: _compute(context, budget)).facts
-    return Allocation(
-        {name: Choice(*choice) for name, choice in facts["shares"].items()}, facts["predicted_kl"]
-    )
+        stored = context.store.cached(context.keys.allocation(budget), lambda: _compute(context, budget))
+    only = min(plan.encoding.widths, default=0)  # an allocation without widths leaves them to the precision
+    choices = {
+        name: Choice(rank, size, bits[0] if bits else only)
+        for name, (rank, size, *bits) in stored.facts["shares"].items()
+    }
+    for last, mask in stored.tensors.items():
+        (prefix, mlp), kept = plan.mlps[last], mask.nonzero()[:, 0]
+        choices[last] = replace(choices[last], columns=kept)
+        for member in mlp.first:
+            rows, chunks = channel_rows(kept, mlp.channels, member.m), member.m // mlp.channels
+            choices[prefix + member.name] = replace(choices[prefix + member.name], rows=rows, chunks=chunks)
+    return Allocation(choices, stored.facts["predicted_kl"])

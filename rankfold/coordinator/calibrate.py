@@ -9,6 +9,7 @@ from rankfold.planning.plan import Budget
 from rankfold.workers.stages.calibrate import calibrate_layer
 from rankfold.workers.stages.decompose import decompose_layer
 from rankfold.workers.stages.sweep import gradient_kinds
+from rankfold.workers.table_statistics import roles
 
 
 def calibrate(context: Context) -> None:
@@ -27,8 +28,14 @@ def calibrate(context: Context) -> None:
     def step(index: int) -> Step:
         return partial(calibrate_layer, task=context.task(index), kinds=kinds, groups=missing[index])
 
-    if missing:
-        run_sweep(context, "calibrate", kinds, missing, step)
+    tables = {
+        role: partial(keys.table_statistics, role)
+        for table in plan.tables
+        for role in roles(table)
+        if fresh or not context.store.has(keys.table_statistics(role))
+    }
+    if missing or tables:
+        run_sweep(context, "calibrate", kinds, missing, step, tables=tables)
 
 
 def decompose(context: Context, budget: Budget) -> None:
@@ -38,6 +45,7 @@ def decompose(context: Context, budget: Budget) -> None:
         for index, fitted in keys.fitted(budget).items()
         if not has(keys.spectrum(index))
         or (recipe.keeps_basis and not (has(keys.basis(index)) or has(fitted)))
+        or (recipe.predicts_kl and not (has(keys.costs(index)) or has(keys.allocation(budget))))
     ]
     if recipe.needs_spectra and missing:
         context.spread("decompose", decompose_layer, {index: (context.task(index),) for index in missing})

@@ -13,7 +13,8 @@ from rankfold.data.sequences import Sequences
 from rankfold.data.windows import Windows
 from rankfold.planning.plan import Plan
 from rankfold.storage.store import Store
-from rankfold.workers.task import Choice, LayerTask
+from rankfold.workers.choice import Choice
+from rankfold.workers.task import LayerTask
 
 
 @dataclass(frozen=True)
@@ -40,9 +41,11 @@ class Context:
             dtype=plan.dtype,
             seed=plan.job.calibration.seed,
             samples=len(self.windows.calibration),
+            tokens=len(self.windows.calibration) * plan.length,
             statistics_keys={group.name: self.keys.statistics(index, group) for group in groups},
             spectrum_key=self.keys.spectrum(index),
             basis_key=self.keys.basis(index),
+            costs_key=self.keys.costs(index),
             choices={name: choices[prefix + name] for name in names} if choices else {},
             staging=staging,
         )
@@ -71,5 +74,6 @@ class Context:
     ) -> None:
         """A stage whose layers are independent, so that each worker takes whole ones."""
         with self.engine.stage(stage, len(tasks), label) as advance:
-            for index in self.engine.feeder.spread(step, self.plan.checkpoint, tasks):
+            self.engine.feeder.open(checkpoint := self.plan.checkpoint)
+            for index in self.engine.feeder.spread(step, tasks, checkpoint.layer):
                 advance(f"layer {index}")

@@ -10,9 +10,9 @@ from rankfold.cluster.digests import content_digest
 from rankfold.cluster.feeder import in_rounds
 from rankfold.coordinator.allocate import Allocation
 from rankfold.coordinator.context import Context
+from rankfold.coordinator.describe import describe, describe_table, growth_in_memory
 from rankfold.models.runtime.rankfold_forms import Spec
 from rankfold.models.runtime.rankfold_model import modelling_files
-from rankfold.models.structure import Projection
 from rankfold.models.writing import ShardWriter, describing_files, to_json, total_size
 from rankfold.planning.plan import Budget
 from rankfold.reporting.documents import read_report
@@ -23,6 +23,7 @@ from rankfold.storage.locations import is_remote
 from rankfold.storage.output import DOCUMENTS, REPORT, Output
 from rankfold.workers.shards import Written
 from rankfold.workers.stages import export as stage
+from rankfold.workers.stages.export import RoundedTable
 
 
 def export_key(context: Context, budget: Budget) -> str:
@@ -54,39 +55,15 @@ def finished_budget(context: Context, budget: Budget) -> Budget:
     The modelling files count toward `size`, so a fix to them moves the targets' budget by a few bytes. That
     is no reason to fit the model again.
     """
-    output = Output(budget.output, context.plan.job.size)
+    output = Output(budget.output, budget.limit)
     if output.limit is None or not output.folder.exists(REPORT):
         return budget
     report = read_report(output)
-    earlier = Budget(budget.output, report.keep, report.bytes.targets_budget)
-    if report.job["size"] != output.limit or not is_exported(context, earlier):
+    earlier = Budget(budget.output, report.keep, report.bytes.targets_budget, budget.limit)
+    if (report.size or report.job["size"]) != output.limit or not is_exported(context, earlier):
         return budget
     files = _runtime_files(output)
     return earlier if sum(map(len, files.values())) <= output.room_for(*files, *DOCUMENTS) else budget
-
-
-def _describe(name: str, member: Projection, layer: Written, value_bytes: int) -> Matrix:
-    own = [
-        size
-        for key, size in layer.shard.sizes.items()
-        if key.startswith(f"{name}.") and key != f"{name}.bias"
-    ]
-    spec = layer.fitted.weights.forms.get(member.name, {})
-    return Matrix(
-        shape=(member.m, member.n),
-        form=spec.get("form", "dense"),
-        rank=spec.get("rank"),
-        bytes_before=member.m * member.n * value_bytes,
-        bytes_after=sum(own),
-        **layer.fitted.notes.get(member.name, {}),
-    )
-
-
-def _pruned_entries(member: Projection, spec: Spec) -> int:
-    """A sparse core is held dense in memory."""
-    if "core" not in spec:
-        return 0
-    return member.m // spec["head_width"] * spec["head_rank"] * spec["rank"] - spec["core"]["count"]
 
 
 @dataclass(frozen=True)
@@ -99,7 +76,7 @@ class Staging:
 def staged(context: Context, budget: Budget) -> Iterator[Staging]:
     """A folder that is published as the output when the block ends."""
     digests: dict[str, str] = {}
-    output, progress = Output(budget.output, context.plan.job.size), context.engine.progress
+    output, progress = Output(budget.output, budget.limit), context.engine.progress
     with progress.timed("export"):
         with output.staging(export_key(context, budget), context.plan.job.cluster.scratch, digests) as folder:
             yield Staging(folder, digests)
@@ -108,14 +85,19 @@ def staged(context: Context, budget: Budget) -> Iterator[Staging]:
                 content_digest(context.store, Path(output.folder.location, name), digest)
 
 
-def _write_shards(context: Context, keys: dict[int, str], folder: Path) -> list[Written]:
+def _write_shards(
+    context: Context, keys: dict[int, str], tables: list[RoundedTable], folder: Path
+) -> list[Written]:
     """All the shards, in order. Those that the workers did not write while they fitted are dealt out to the
     ones that see both the source and the folder. If none does, the coordinator writes them."""
     engine, checkpoint, pool = context.engine, context.plan.checkpoint, context.engine.pool
     engine.feeder.open(checkpoint)
     written = [shard for own in pool.run(stage.written_so_far) for shard in own]
     layers = sorted(set(range(checkpoint.depth)) - {shard.layer for shard in written})
-    tasks = [*range(ShardWriter(folder, checkpoint).outer_count), *((i, keys.get(i)) for i in layers)]
+    tasks = [
+        *((number, tables) for number in range(ShardWriter(folder, checkpoint).outer_count)),
+        *((index, keys.get(index)) for index in layers),
+    ]
     writers = [worker for worker, able in enumerate(pool.run(stage.can_write, checkpoint.id, folder)) if able]
     with engine.stage("export", len(tasks)) as advance:
         for own in in_rounds(tasks, writers or [0]):
@@ -133,33 +115,45 @@ def _write_shards(context: Context, keys: dict[int, str], folder: Path) -> list[
 
 def export(context: Context, budget: Budget, allocation: Allocation, staging: Staging) -> None:
     plan, checkpoint, value_bytes = context.plan, context.plan.checkpoint, context.plan.dtype.itemsize
-    written = _write_shards(context, context.keys.final(budget), staging.folder)
+    tables = [
+        RoundedTable(table, bits, tuple(context.keys.table_rows(table, bits).values()))
+        for table in plan.tables
+        if (bits := allocation.choices[table.name].bits)
+    ]
+    written = _write_shards(context, context.keys.final(budget), tables, staging.folder)
     staging.digests.update((one.shard.file, one.digest) for one in written)
     forms: dict[str, Spec] = {}
     matrices: dict[str, Matrix] = {}
     for layer in written:
-        if layer.layer is not None:
+        if layer.layer is None:
+            forms |= layer.fitted.weights.forms
+        else:
             for member in (member for group in plan.targets[layer.layer] for member in group.members):
                 name = checkpoint.prefix(layer.layer) + member.name
-                matrices[name] = _describe(name, member, layer, value_bytes)
+                matrices[name] = describe(name, member, layer, value_bytes)
                 if spec := layer.fitted.weights.forms.get(member.name):
                     forms[name] = spec
+    for table in plan.tables:
+        matrices[table.name] = describe_table(table, allocation.choices[table.name], value_bytes)
 
     shards = [one.shard for one in written]
-    pruned = sum(_pruned_entries(plan.matrices[name], spec) for name, spec in forms.items())
+    growth = sum(
+        growth_in_memory(matrix, forms.get(name, {}), plan.dtype) for name, matrix in matrices.items()
+    )
     report = Report(
         output=budget.output,
         job=plan.job.model_dump(mode="json"),
         commit=checkpoint.source.commit,
         recipe=plan.recipe.model_dump(),
         keep=budget.keep,
+        size=budget.limit,
         bytes=Sizes(
             targets_before=plan.target_bytes,
             targets_budget=budget.size,
             targets_after=sum(matrix.bytes_after for matrix in matrices.values()),
             model_before=plan.model_bytes,
             model_after=total_size(shards),
-            resident=total_size(shards) - plan.carried_bytes + pruned * value_bytes,
+            resident=total_size(shards) - plan.carried_bytes + growth,
         ),
         predicted_kl=allocation.predicted_kl,
         guards_fired=sum(matrix.guard_retries > 0 for matrix in matrices.values()),

@@ -14,16 +14,18 @@ from pydantic import BaseModel
 
 from rankfold.data.sequences import Sequences
 from rankfold.models.structure import Group
+from rankfold.models.tables import Table
 from rankfold.planning.plan import Budget, Plan
 from rankfold.storage.hashing import artifact_key, tensor_digest
+from rankfold.workers.table_statistics import roles
 
 _AFTER_FIT = {"remap_rows", "remap_keep"}
 _AFTER_ALLOCATION = _AFTER_FIT | {
     *("student_inputs", "correction", "correction_strength", "correction_ridge", "anchor"),
     *("qkv", "qkv_whitening", "balance", "repeat_kv", "core", "sparsity_discount", "prune_rate", "refits"),
-    *("rotation_gain", "refine_steps", "refine_rate"),
+    *("rotation_gain", "refine_steps", "refine_rate", "ridge_per_width"),
 }
-_AFTER_SPECTRA = _AFTER_ALLOCATION | {"rank_floor", "round_ranks", "form"}
+_AFTER_SPECTRA = _AFTER_ALLOCATION | {"rank_floor", "round_ranks", "form", "drop_channels", "channel_price"}
 _AFTER_STATISTICS = _AFTER_SPECTRA | {"damping", "input_damping", "output_damping", "sequential"}
 # The fields with a default that the first release put into every key. Never add to these.
 _ALWAYS = {
@@ -85,10 +87,29 @@ class Keys:
     def basis(self, index: int) -> str:
         return artifact_key("basis", spectrum=self.spectrum(index))
 
+    def costs(self, index: int) -> str:
+        return artifact_key("costs", spectrum=self.spectrum(index))
+
+    def table_statistics(self, role: str) -> str:
+        return self._key("statistics", _AFTER_STATISTICS, model=self.model, data=self._data, table=role)
+
+    def table_rows(self, table: Table, bits: int) -> dict[range, str]:
+        """A rounded table, slice by slice. It serves every budget that gives the table this width."""
+        statistics = [self.table_statistics(role) for role in roles(table)]
+        return {
+            rows: self._key(
+                "table", _AFTER_SPECTRA, statistics=statistics, bits=bits, rows=[rows.start, rows.stop]
+            )
+            for rows in self._plan.table_slices(table)
+        }
+
     def allocation(self, budget: Budget) -> str:
         plan = self._plan
         spectra = [self.spectrum(index) for index in range(len(plan.targets))]
         size, encoding = plan.truncation_bytes(budget), settings(plan.encoding)
+        further: dict[str, object] = {"tables": [table.name for table in plan.tables]} if plan.tables else {}
+        if plan.mlps:  # which depends on settings that otherwise act only later
+            further["mlps"] = list(plan.mlps)
         return self._key(
             "allocation",
             _AFTER_ALLOCATION,
@@ -96,6 +117,7 @@ class Keys:
             size=size,
             encoding=encoding,
             cache=plan.job.kv_keep,
+            **further,
         )
 
     def fitted(self, budget: Budget) -> dict[int, str]:

@@ -11,7 +11,7 @@ from rankfold.coordinator.calibrate import calibrate, decompose
 from rankfold.coordinator.context import Context
 from rankfold.coordinator.evaluate import evaluate
 from rankfold.coordinator.export import export, finished_budget, is_exported, refresh_runtime, staged
-from rankfold.coordinator.fit import fit
+from rankfold.coordinator.fit import fit, round_tables
 from rankfold.coordinator.keys import Keys, sequences_digest
 from rankfold.coordinator.own_samples import job_windows
 from rankfold.coordinator.remap import remap
@@ -49,6 +49,7 @@ def _compress(context: Context, budget: Budget, finished: list[Report]) -> None:
     calibrate(context)
     decompose(context, budget)
     allocation = allocate(context, budget)
+    round_tables(context, allocation.choices)
     remapping = context.plan.job.precision == "remap"
     with staged(context, budget) as staging:
         fit(context, allocation.choices, context.keys.fitted(budget), None if remapping else staging.folder)
@@ -60,7 +61,7 @@ def _compress(context: Context, budget: Budget, finished: list[Report]) -> None:
 def _judge(context: Context, budget: Budget) -> Report:
     job, output, seconds = context.plan.job, Output(budget.output), context.engine.progress.seconds
     report = read_report(output)
-    report.output, report.size, report.job = budget.output, job.size, job.model_dump(mode="json")
+    report.output, report.size, report.job = budget.output, budget.limit, job.model_dump(mode="json")
     report.untouched, report.perplexity, report.samples = context.plan.untouched(), {}, []
     if context.windows.evaluation:
         with output.folder.on_disk(job.cluster.scratch) as path:

@@ -13,8 +13,8 @@ from rankfold.coordinator.sweeps import run_sweep
 from rankfold.methods.int8 import Candidates, choose_rows
 from rankfold.models.checkpoint import Tensors
 from rankfold.planning.plan import Budget
+from rankfold.workers.choice import Choice
 from rankfold.workers.stages.remap import FactorRows, factor_rows, round_rows, score_rows
-from rankfold.workers.task import Choice
 
 
 def _by_position(rows: FactorRows, narrow: int) -> Tensor:

@@ -1,10 +1,12 @@
 """A forward sweep and then a backward sweep, as calibration and remapping both need."""
 
 from collections.abc import Callable, Collection, Mapping
+from functools import partial
 
 from rankfold.cluster.pool import Step
 from rankfold.coordinator.context import Context
 from rankfold.workers.stages.sweep import GradientKind, backward_layer, forward_layer, start_gradients
+from rankfold.workers.stages.tables import calibrate_embedding, calibrate_head
 
 
 def run_sweep(
@@ -14,12 +16,14 @@ def run_sweep(
     measuring: Collection[int],
     step: Callable[[int], Step],
     fitted: Mapping[int, str] = {},
+    tables: Mapping[str, Callable[[], str]] = {},
 ) -> None:
     """`measuring` has the layers whose sums are wanted. Their `step` replaces the backward step,
     or the forward step if no `kinds` of gradient are wanted. `fitted` has keys of layers to use in place of
-    the source's."""
+    the source's. `tables` gives the key of the "embedding" and of the "head", where their sums are wanted."""
     plan, engine, pool = context.plan, context.engine, context.engine.pool
-    depth, lowest = plan.checkpoint.depth, min(measuring)
+    depth = plan.checkpoint.depth
+    lowest = 0 if "embedding" in tables else min(measuring, default=depth - 1)
     if not kinds:
         with engine.stage(stage, max(measuring) + 1) as advance:
             context.begin()
@@ -39,7 +43,8 @@ def run_sweep(
             advance(f"layer {index}")
 
         engine.feeder.request(plan.checkpoint.head())
-        pool.run(start_gradients, depth, kinds, plan.recipe, plan.job.calibration.seed)
+        at_head = partial(calibrate_head, key=tables["head"]()) if "head" in tables else start_gradients
+        pool.run(at_head, depth, kinds, plan.recipe, plan.job.calibration.seed)
 
         steps = []
         for segment in reversed(segments):
@@ -54,3 +59,6 @@ def run_sweep(
             else:
                 pool.run(backward_layer, index, kinds, fitted.get(index))
             advance(f"layer {index}, backward")
+        if "embedding" in tables:
+            engine.feeder.request(plan.checkpoint.stem())
+            pool.run(calibrate_embedding, kinds, plan.recipe, tables["embedding"]())

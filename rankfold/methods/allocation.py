@@ -1,7 +1,7 @@
-"""Ranks for all matrices under one byte budget.
+"""Ranks and bit widths for all matrices under one byte budget.
 
-Each matrix offers a ladder of sizes, from dense down to its lowest rank, and a priority for every step
-down. All allocators take steps in order of priority until the budget is met, then spend what is left.
+Each matrix offers a ladder of sizes, from its largest form down to its smallest, and a priority for every
+step down. All allocators take steps in order of priority until the budget is met, then spend what is left.
 """
 
 import math
@@ -16,22 +16,31 @@ from rankfold.methods.sizes import Encoding
 
 @dataclass(frozen=True)
 class Ladder:
-    """The dense matrix, at full rank, and then the allowed ranks that take fewer bytes, falling."""
+    """A matrix's forms, by falling size. A dense one has the full rank, and `bits` are as in `Encoding`."""
 
     ranks: Tensor
     sizes: Tensor
+    bits: Tensor
 
     @classmethod
-    def of(cls, m: int, n: int, encoding: Encoding, floor: float = 0, multiple: int = 1) -> "Ladder":
-        """`floor` is η, the lowest rank as a share of the break-even rank (IO-SVD, equation 13)."""
-        lowest = max(1, math.ceil(floor * (m * n // (m + n))))
+    def of(
+        cls, m: int, n: int, encoding: Encoding, floor: float = 0, multiple: int = 1, full: int = 0
+    ) -> "Ladder":
+        """`floor` is η, the lowest rank as a share of the break-even rank (IO-SVD, equation 13). `full` is
+        the source's rank, where m × n is what remains of it."""
+        lowest, full = max(1, math.ceil(floor * (m * n // (m + n)))), full or min(m, n)
         ranks = torch.arange(min(m, n) - 1, 0, -1)
-        sizes = encoding.factored(m, n, ranks)
-        allowed = (ranks >= lowest) & (ranks % multiple == 0) & (sizes < encoding.dense(m, n))
-        return cls(
-            torch.cat([torch.tensor([min(m, n)]), ranks[allowed]]),
-            torch.cat([torch.tensor([encoding.dense(m, n)]), sizes[allowed]]),
-        )
+        ranks = ranks[(ranks >= lowest) & (ranks % multiple == 0)]
+        rungs = [torch.tensor([[full], [encoding.dense(m, n)], [0]])] * (encoding.rounding == "auto")
+        for bits in encoding.widths or (0,):
+            dense, sizes = encoding.dense(m, n, bits), encoding.factored(m, n, ranks, bits)
+            factored = torch.stack([ranks, sizes, torch.full_like(ranks, bits)])
+            rungs += [torch.tensor([[full], [dense], [bits]]), factored[:, sizes < dense]]
+        ladder = cls(*torch.cat(rungs, 1))
+        return ladder[ladder.sizes.argsort(descending=True, stable=True)]
+
+    def __getitem__(self, rungs: Tensor | slice) -> "Ladder":
+        return Ladder(self.ranks[rungs], self.sizes[rungs], self.bits[rungs])
 
 
 @dataclass(frozen=True)
@@ -40,10 +49,14 @@ class Offer:
     costs: Tensor  # the harm of standing on each rung
     priorities: Tensor  # of each step down, never falling; the lowest goes first
 
+    def __getitem__(self, rungs: slice) -> "Offer":
+        return Offer(
+            self.ladder[rungs], self.costs[rungs], self.priorities[rungs][: len(self.costs[rungs]) - 1]
+        )
+
     def up_to(self, rank: int | None) -> "Offer":
-        rung = 0 if rank is None else int((self.ladder.ranks > rank).sum())
-        ladder = Ladder(self.ladder.ranks[rung:], self.ladder.sizes[rung:])
-        return Offer(ladder, self.costs[rung:], self.priorities[rung:])
+        """For a ladder of one width."""
+        return self if rank is None else self[int((self.ladder.ranks > rank).sum()) :]
 
 
 def matmul_multiple(m: int, n: int) -> int:
@@ -51,7 +64,7 @@ def matmul_multiple(m: int, n: int) -> int:
     return next((step for step in (64, 32, 16, 8) if min(m, n) >= 24 * step), 1)
 
 
-def _tail_sums(values: Tensor, ranks: Tensor) -> Tensor:
+def tail_sums(values: Tensor, ranks: Tensor) -> Tensor:
     return torch.cat([values.flip(0).cumsum(0).flip(0), values.new_zeros(1)])[ranks]
 
 
@@ -65,12 +78,15 @@ def first_order_offer(ladder: Ladder, scores: Tensor) -> Offer:
     """IO-SVD's Algorithm 2. Its heap reaches a component once all later ones have gone, that is, when the
     lowest score on offer has risen to the largest of theirs: so sorting by that maximum is the same walk."""
     reached_at = scores.flip(0).cummax(0).values.flip(0)
-    return Offer(ladder, _tail_sums(scores, ladder.ranks), reached_at[ladder.ranks[1:]])
+    return Offer(ladder, tail_sums(scores, ladder.ranks), reached_at[ladder.ranks[1:]])
 
 
-def kl_offer(ladder: Ladder, sigma: Tensor) -> Offer:
-    """Dropping a component costs σ²/2 of KL. Steps follow the convex hull of (bytes saved, cost)."""
-    costs = _tail_sums(sigma**2 / 2, ladder.ranks)
+def hull_offer(ladder: Ladder, costs: Tensor) -> Offer:
+    """Steps follow the convex hull of (bytes saved, cost). Rungs that a smaller one beats are left out."""
+    useful = (costs <= costs.flip(0).cummin(0).values.flip(0)) & costs.isfinite()
+    ladder, costs = ladder[useful], costs[useful]
+    distinct = ladder.sizes.diff(prepend=ladder.sizes[:1] + 1) < 0
+    ladder, costs = ladder[distinct], costs[distinct]
     size, cost = ladder.sizes.tolist(), costs.tolist()
 
     def slope(upper: int, lower: int) -> float:
@@ -118,3 +134,22 @@ def spend_remainder(offers: Sequence[Offer], rungs: Sequence[int], budget: int) 
 
 def allocate(offers: Sequence[Offer], budget: int) -> list[int]:
     return spend_remainder(offers, descend(offers, budget), budget)
+
+
+def allocate_coarse(offers: Sequence[Offer], budget: int) -> list[int]:
+    """For steps as large as a bit of the embedding. The step that meets the budget may overshoot it by far,
+    so its matrix is also tried where it stood before, with the others making up for that."""
+    rungs = descend(offers, budget)
+    candidates = [spend_remainder(offers, rungs, budget)]
+    if stepped := [index for index, rung in enumerate(rungs) if rung]:
+        last = max(stepped, key=lambda index: float(offers[index].priorities[rungs[index] - 1]))
+        priorities = offers[last].priorities
+        before = int((priorities < priorities[rungs[last] - 1]).sum())
+        held = [*offers[:last], offers[last][: before + 1], *offers[last + 1 :]]
+        if sum(int(offer.ladder.sizes[-1]) for offer in held) <= budget:
+            candidates.append(allocate(held, budget))
+    return min(candidates, key=lambda own: total_cost(offers, own))
+
+
+def total_cost(offers: Sequence[Offer], rungs: Sequence[int]) -> float:
+    return sum(float(offer.costs[rung]) for offer, rung in zip(offers, rungs, strict=True))

@@ -15,11 +15,12 @@ log = logging.getLogger(__name__)
 
 
 def plain_loop(
-    aims: Tensor, errors: Tensor, steps: Tensor, lowest: Tensor, feedback: Tensor, top: int
+    aims: Tensor, errors: Tensor, steps: Tensor, lowest: Tensor, feedback: Tensor, top: Tensor
 ) -> None:
     """The first four are [columns, rows] and contiguous. `errors` holds the weights, and each becomes its
-    rounding error. Each of `aims` becomes its code less the zero point, from `lowest` to `lowest + top`.
-    `feedback[k, j]` is the share of column k's error that column j makes up for, and is zero unless k > j."""
+    rounding error. Each of `aims` becomes its code less the zero point, from `lowest` to `lowest + top`,
+    where `top` has a value for each row. `feedback[k, j]` is the share of column k's error that column j
+    makes up for, and is zero unless k > j."""
     columns = zip(*(t.unbind() for t in (aims, errors, steps, lowest, lowest + top, feedback.T)), strict=True)
     by_row = errors.T
     for aim, error, step, low, high, shares in reversed(list(columns)):
@@ -35,9 +36,10 @@ def agrees_with_plain_loop(
         torch.randn(columns, width, generator=seeded).to(device) for width in (rows, columns)
     )
     grid, results = (torch.full_like(weights, 0.25), torch.full_like(weights, -7)), []
+    top = 7.0 + 8 * (torch.arange(rows, device=device) % 2)
     for function in (plain_loop, kernel):
         aims, errors = weights.clone(), weights.clone()
-        function(aims, errors, *grid, 0.1 * feedback.tril(-1), 15)
+        function(aims, errors, *grid, 0.1 * feedback.tril(-1), top)
         results.append(torch.cat([aims, errors]))
     # A tie that is broken the other way changes the rest of its row.
     return bool(torch.isclose(results[0], results[1], atol=1e-5).all(0).float().mean() > 0.9)
@@ -62,8 +64,9 @@ def _gpu_kernel(device: torch.device) -> Callable[..., None]:
 
 _NAME = "rankfold::round_block"
 torch.library.define(
-    _NAME, "(Tensor(a!) aims, Tensor(b!) errors, Tensor steps, Tensor lowest, Tensor feedback, int top) -> ()"
+    _NAME,
+    "(Tensor(a!) aims, Tensor(b!) errors, Tensor steps, Tensor lowest, Tensor feedback, Tensor top) -> ()",
 )
 torch.library.impl(_NAME, "cpu", plain_loop)
 torch.library.impl(_NAME, "cuda", lambda aims, *others: _gpu_kernel(aims.device)(aims, *others))
-round_block: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, int], None] = torch.ops.rankfold.round_block
+round_block: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor], None] = torch.ops.rankfold.round_block

@@ -14,7 +14,7 @@ def kernel(
     steps: tl.tensor,
     lowest: tl.tensor,
     feedback: tl.tensor,
-    top: int,
+    top: tl.tensor,
     columns: int,
     rows: int,
     COLUMNS: tl.constexpr,
@@ -22,13 +22,14 @@ def kernel(
 ) -> None:
     row, others = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, COLUMNS)
     inside, made = row < rows, tl.zeros((COLUMNS, ROWS), tl.float32)
+    span = tl.load(top + row, inside, 0.0)
     for turn in range(columns):
         column = columns - 1 - turn
         at = column * rows + row
         shares = tl.load(feedback + column * columns + others, others < columns, 0.0)
         step, low = tl.load(steps + at, inside, 1.0), tl.load(lowest + at, inside, 0.0)
         aim = tl.load(aims + at, inside, 0.0) + tl.sum(made * shares[:, None], 0)
-        code = tl.minimum(tl.maximum(tl.floor(aim / step + 0.5), low), low + top)
+        code = tl.minimum(tl.maximum(tl.floor(aim / step + 0.5), low), low + span)
         error = tl.load(errors + at, inside, 0.0) - code * step
         made = tl.where(others[:, None] == column, error[None, :], made)
         tl.debug_barrier()  # several threads may read an entry that one of them now overwrites
@@ -37,7 +38,7 @@ def kernel(
 
 
 def triton_loop(
-    aims: Tensor, errors: Tensor, steps: Tensor, lowest: Tensor, feedback: Tensor, top: int
+    aims: Tensor, errors: Tensor, steps: Tensor, lowest: Tensor, feedback: Tensor, top: Tensor
 ) -> None:
     columns, rows = aims.shape
     if rows:

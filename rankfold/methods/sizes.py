@@ -3,36 +3,54 @@
 from dataclasses import dataclass
 from typing import TypeVar
 
+import torch
 from torch import Tensor
 
 Ranks = TypeVar("Ranks", int, Tensor)
 
-INT4_GROUP = 64
+GROUP = 64  # columns that share a scale and a zero point
 INDEX_BYTES = 4
+_WIDTHS = {"int4": (4,), "auto": (8, 7, 6, 5, 4, 3, 2)}
 
 
 @dataclass(frozen=True)
 class Encoding:
+    """`bits` is one of `widths`, or 0 for the form without groups: int8 rows, or else the source's floats."""
+
     value_bytes: int
-    rounding: str = "source"  # or "int8", "int4"
+    rounding: str = "source"  # or "int8", "int4", "auto"
     pivot: bool = False
 
-    def dense(self, m: int, n: int) -> int:
-        if self.rounding == "int4":
-            return m * self._int4_row(n)
+    @property
+    def widths(self) -> tuple[int, ...]:
+        """The bit widths of the grouped integers that a matrix may be rounded to."""
+        return _WIDTHS.get(self.rounding, ())
+
+    def largest(self, m: int, n: int) -> int:
+        return self.dense(m, n, 4 * (self.rounding == "int4"))
+
+    def dense(self, m: int, n: int, bits: int = 0) -> int:
+        if bits:
+            return m * self._grouped_row(n, bits)
         if self.rounding == "int8":
             return m * (n + self.value_bytes)
         return m * n * self.value_bytes
 
-    def factored(self, m: int, n: int, rank: Ranks) -> Ranks:
-        if self.rounding == "int4":
-            return m * self._int4_row(rank) + rank * self._int4_row(n)
+    def factored(self, m: int, n: int, rank: Ranks, bits: int = 0) -> Ranks:
+        if bits:
+            return m * self._grouped_row(rank, bits) + rank * self._grouped_row(n, bits)
         if self.rounding == "int8":
             return (m + n) * (rank + self.value_bytes)
         if self.pivot:
             return rank * (m + n - rank) * self.value_bytes + m * INDEX_BYTES
         return rank * (m + n) * self.value_bytes
 
-    def _int4_row(self, width: Ranks) -> Ranks:
-        groups = (width + INT4_GROUP - 1) // INT4_GROUP
-        return (width + 1) // 2 + groups * (self.value_bytes + 1)
+    def rank_within(self, m: int, n: int, room: float) -> int:
+        """The highest that fits, where 4 bits stand for a choice of widths. min(m, n) if the whole fits."""
+        bits = 4 * bool(self.widths)
+        if self.dense(m, n, 3 if self.rounding == "auto" else bits) <= room:  # fewer lose to truncation
+            return min(m, n)
+        return int((self.factored(m, n, torch.arange(1, min(m, n)), bits) <= room).sum())
+
+    def _grouped_row(self, width: Ranks, bits: int) -> Ranks:
+        return (width * bits + 7) // 8 + (width + GROUP - 1) // GROUP * (self.value_bytes + 1)

@@ -49,6 +49,7 @@ class Part:
     checkpoint: str
     names: tuple[str, ...]
     prefix: str = ""  # taken off the names
+    rows: range | None = None  # of a single matrix that is stored as it is used
 
 
 class Checkpoint:
@@ -173,13 +174,8 @@ class Checkpoint:
 
     def stored(self, part: Part) -> dict[str, Header]:
         """What the files hold of `part`, under their own keys."""
-        return {
-            key: self.headers[key] for name in part.names for key in self._parts[self.tied.get(name, name)]
-        }
-
-    def header(self, name: str) -> Header:
-        """Of a tensor that is not `converted`."""
-        return self.headers[self._parts[self.tied.get(name, name)][0]]
+        keys = (key for name in part.names for key in self._parts[self.tied.get(name, name)])
+        return {key: self.headers[key].rows(part.rows) if part.rows else self.headers[key] for key in keys}
 
     def _matrix_prefix(self, table: str) -> str:
         """Where a packed table's matrix lies. A tied head has none of its own."""

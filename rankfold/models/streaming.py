@@ -198,7 +198,7 @@ class StreamedModel:
     def record(self, **inputs: Any) -> tuple[Tensor, list[Call]]:
         """The first layer's input, which needs the stem's tensors, and each layer's other arguments."""
         self._recording, self._recorded = True, []
-        with torch.no_grad(), suppress(StopForward):
+        with suppress(StopForward):
             self.model(**inputs)
         hidden, calls = self._hidden, self._recorded
         self._hidden, self._recorded = None, []

@@ -1,9 +1,10 @@
 """What a layer's projections do, found by running it once on zeros and reading the autograd graph."""
 
 import inspect
-from collections.abc import Container
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from transformers.pytorch_utils import Conv1D
 
 from rankfold.errors import InputError, RankfoldError
 from rankfold.models.blueprint import Blueprint, cause
+from rankfold.models.mlps import has_independent_channels
 from rankfold.models.runtime.rankfold_forms import projection_shape
 from rankfold.models.streaming import StreamedModel, first_tensor, zero_weights
 
@@ -63,11 +65,32 @@ class Group:
 
 
 @dataclass(frozen=True)
+class Mlp:
+    """One that can lose channels. Each of `first` has a run of rows for them, or several if it is fused."""
+
+    first: tuple[Projection, ...]
+    last: Projection
+
+    @property
+    def channels(self) -> int:
+        return self.last.n
+
+    @property
+    def members(self) -> tuple[Projection, ...]:
+        return *self.first, self.last
+
+    def shape(self, member: Projection, count: int) -> tuple[int, int]:
+        """With `count` channels."""
+        return (member.m, count) if member == self.last else (member.m // self.channels * count, member.n)
+
+
+@dataclass(frozen=True)
 class Layout:
     groups: tuple[Group, ...]
     branches: tuple[str, ...]  # blocks whose output has the hidden state's shape
     residual_branches: tuple[str, ...]  # those that are added, as they are, to the residual stream
     saved_width: int  # values per token that a backward pass keeps
+    mlps: tuple[Mlp, ...]
 
     @property
     def projections(self) -> list[Projection]:
@@ -123,6 +146,16 @@ def _heads(config: Any, projections: list[Projection]) -> Heads | None:
         if rows == (query_slices + 2 * kv) * width:
             return Heads(width, query_slices, kv)
     return None
+
+
+def _find_mlps(run: Callable[[], Any], layer: nn.Module, groups: list[Group]) -> Iterator[Mlp]:
+    for first, second in pairwise(groups):
+        last, heights = second.members[0], {member.name: member.m for member in first.members}
+        # The sequential pass can leave out rows only of a matrix whose basis lies on its input side.
+        widening = all(height >= first.n and height % last.n == 0 for height in heights.values())
+        plain = widening and len(second.members) == 1 and not (first.attention or second.attention)
+        if plain and has_independent_channels(run, layer, heights, last.name, last.n, _TOKENS):
+            yield Mlp(first.members, last)
 
 
 def _trace(model: StreamedModel, index: int, start: Tensor) -> Layout:
@@ -181,7 +214,9 @@ def _trace(model: StreamedModel, index: int, start: Tensor) -> Layout:
         heads = _heads(_layer_config(model, index), projections) if attention and not closing else None
         groups.append(Group(members[0][0], tuple(projections), block, attention, closing, heads))
     activations = sum(count for address, count in saved.items() if address not in weights)
-    return Layout(tuple(groups), tuple(branches), tuple(residual), activations // _TOKENS)
+    plain = model.layer(index, zero_weights(model.templates[index]))
+    mlps = tuple(_find_mlps(partial(model.run, index, plain, start), plain, groups))
+    return Layout(tuple(groups), tuple(branches), tuple(residual), activations // _TOKENS, mlps)
 
 
 def find_structure(blueprint: Blueprint) -> Structure:

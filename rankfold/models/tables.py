@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from rankfold.models.blueprint import Blueprint
 from rankfold.models.checkpoint import Checkpoint, Tensors, Weights
@@ -24,11 +24,6 @@ class Table:
     # The modules that use it. A tied table has both.
     embedding: str | None
     head: str | None
-
-
-def read_rows(checkpoint: Checkpoint, table: Table, rows: slice) -> Tensor:
-    """In the stored dtype. Only those rows' bytes are read."""
-    return checkpoint.header(f"{table.name}.weight").read_rows(rows)
 
 
 def packed_table(table: Table, matrix_spec: Spec, tensors: Tensors) -> Weights:

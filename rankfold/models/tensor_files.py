@@ -76,12 +76,10 @@ class Header:
         self.read_into(buffer)
         return self.view(buffer)
 
-    def read_rows(self, rows: slice) -> Tensor:
-        start, stop, step = rows.indices(self.shape[0])
-        assert step == 1
-        count, size = max(0, stop - start), self.nbytes // self.shape[0]
-        shape, offset = (count, *self.shape[1:]), self.offset + start * size
-        return replace(self, shape=shape, offset=offset, nbytes=count * size).read()
+    def rows(self, rows: range) -> "Header":
+        size = self.nbytes // self.shape[0]
+        shape, offset = (len(rows), *self.shape[1:]), self.offset + rows.start * size
+        return replace(self, shape=shape, offset=offset, nbytes=len(rows) * size)
 
 
 def copy_tensors(headers: dict[str, Header], path: Path) -> None:

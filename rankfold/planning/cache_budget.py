@@ -18,15 +18,15 @@ class CacheBudget:
 
 
 def _cache_ladder(member: Projection, ladder: Ladder, is_key: bool) -> Ladder:
-    ranks = ladder.ranks[1:]
+    every = ladder.ranks.unique().flip(0)
+    ranks = every[1:]
     # A key's latent carries its position. Taking the most that this can cost keeps the widths falling.
     widths = (
         ranks + is_key * torch.tensor([position_columns(rank // 8 * 8) for rank in ranks.tolist()]).long()
     )
     smaller = widths < member.m
-    return Ladder(
-        torch.cat([ladder.ranks[:1], ranks[smaller]]), torch.cat([torch.tensor([member.m]), widths[smaller]])
-    )
+    ranks = torch.cat([every[:1], ranks[smaller]])
+    return Ladder(ranks, torch.cat([torch.tensor([member.m]), widths[smaller]]), torch.zeros_like(ranks))
 
 
 def cache_budget(

@@ -35,18 +35,18 @@ def choose_workers(cluster: Cluster, gpus: int) -> tuple[str, int]:
     return device, workers
 
 
-def _check_room(plan: Plan) -> None:
+def _check_room(plan: Plan, budget: Budget) -> None:
     """`size` counts the whole folder, so what stays in it must fit beside the new checkpoint."""
-    output = Output(plan.job.output)
-    if not plan.job.size or not (others := output.other_files()):
+    output = Output(budget.output)
+    if not budget.limit or not (others := output.other_files()):
         return
-    if output.is_finished() and output.size() <= plan.job.size:
+    if output.is_finished() and output.size() <= budget.limit:
         return  # it may need no work; a new checkpoint is measured before it is published
-    needed = plan.other_bytes + cost.stored_targets(plan, plan.budgets[0]) - DOCUMENT_BYTES
-    if needed + sum(others.values()) > plan.job.size:
+    needed = plan.other_bytes + cost.stored_targets(plan, budget) - DOCUMENT_BYTES
+    if needed + sum(others.values()) > budget.limit:
         raise InputError(
             f"size: {output.folder.location} also holds {', '.join(others)} "
-            f"({show_bytes(sum(others.values()))}), and would be over {show_bytes(plan.job.size)}; "
+            f"({show_bytes(sum(others.values()))}), and would be over {show_bytes(budget.limit)}; "
             "move that away, or name another output"
         )
 
@@ -59,7 +59,8 @@ def check_places(plan: Plan) -> None:
         check_apart("output", location, "store", [job.store_location])
         Output(location).check()
     StoreRoot(job.store_location).check()
-    _check_room(plan)
+    for budget in plan.budgets:
+        _check_room(plan, budget)
 
 
 def resource_problems(plan: Plan, resources: WorkerResources) -> list[str]:

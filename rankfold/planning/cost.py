@@ -4,6 +4,7 @@ from rankfold.config.sources import HELD_OUT_WINDOWS
 from rankfold.planning.plan import Budget, Plan
 from rankfold.workers.statistics import is_wide, statistics_shapes
 from rankfold.workers.sums import sums_bytes
+from rankfold.workers.table_statistics import roles, table_shapes
 
 # Markers and Zarr's metadata, for each matrix in each artifact.
 _STORE_TEXT = 4000
@@ -18,9 +19,9 @@ def statistics_bytes(plan: Plan) -> int:
     if not plan.recipe.needs_statistics:
         return 0
     tokens = plan.job.calibration.samples, plan.length
-    return sum(
-        sums_bytes(statistics_shapes(g, plan.recipe, tokens)) for groups in plan.targets for g in groups
-    )
+    shapes = [statistics_shapes(group, plan.recipe, tokens) for groups in plan.targets for group in groups]
+    shapes += [table_shapes(table.columns) for table in plan.tables for _ in roles(table)]
+    return sum(map(sums_bytes, shapes))
 
 
 def _narrow_sides(plan: Plan) -> list[int]:
@@ -36,6 +37,7 @@ def basis_bytes(plan: Plan) -> int:
 def store_bytes(plan: Plan) -> int:
     recipe, remap = plan.recipe, plan.job.precision == "remap"
     spectra = 16 * sum(_narrow_sides(plan)) + basis_bytes(plan)
+    spectra += sum(5 * mlp.channels for _, mlp in plan.mlps.values())
     fitted = sum(
         stored_targets(plan, budget) + remap * plan.truncation_bytes(budget) for budget in plan.budgets
     )

@@ -23,12 +23,10 @@ def _rank_share(plan: Plan, encoding: Encoding, keep: float) -> float | None:
     """With the same share of bytes for every matrix; the mean is weighted by size."""
     kept = 0.0
     for (m, n), count in Counter((member.m, member.n) for member in plan.matrices.values()).items():
-        room = keep * m * n * encoding.value_bytes
-        rank = int((encoding.factored(m, n, torch.arange(1, min(m, n))) <= room).sum())
-        if not rank and encoding.dense(m, n) > room:
+        if not (rank := encoding.rank_within(m, n, keep * m * n * encoding.value_bytes)):
             return None
-        kept += count * m * n * (1 if encoding.dense(m, n) <= room else rank / min(m, n))
-    return round(kept * encoding.value_bytes / plan.target_bytes, 3)
+        kept += count * m * n * rank / min(m, n)
+    return round(kept / sum(member.m * member.n for member in plan.matrices.values()), 3)
 
 
 def _planned(plan: Plan, budget: Budget) -> PlannedOutput:
@@ -36,12 +34,14 @@ def _planned(plan: Plan, budget: Budget) -> PlannedOutput:
     pivot = plan.job.model_copy(update={"precision": "source"}).recipe.form == "pivot"
     tensors = plan.model_bytes - plan.target_bytes + targets
     sparse = plan.recipe.qkv == "tucker" and plan.recipe.core != "dense"
+    widened = plan.encoding.widths and plan.dtype == torch.bfloat16
     return PlannedOutput(
         output=budget.output,
         keep=budget.keep,
+        size=budget.limit,
         targets=targets,
         tensors=tensors,
-        resident=None if sparse else tensors - plan.carried_bytes,
+        resident=None if sparse or widened else tensors - plan.carried_bytes,
         folder=plan.other_bytes + targets,
         rank_by_precision={
             "source": _rank_share(plan, replace(plain, pivot=pivot), budget.keep),
@@ -77,7 +77,7 @@ def forecast(job: JobLike) -> Forecast:
     return Forecast(
         model=plan.job.model,
         layers=plan.checkpoint.depth,
-        matrices=len(plan.matrices),
+        matrices=len(plan.shapes),
         model_bytes=plan.model_bytes,
         target_bytes=plan.target_bytes,
         untouched=plan.untouched(),

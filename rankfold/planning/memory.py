@@ -149,7 +149,11 @@ class Workload:
         if not recipe.sequential:
             return peak
         # A group's solutions wait for each other, and rounding takes them all at once, with their errors.
-        values = sum(member.m for member in group.members) * group.n * (3 if self.precision == "int4" else 1)
+        values = (
+            sum(member.m for member in group.members)
+            * group.n
+            * (3 if self.precision in ("auto", "int4") else 1)
+        )
         # FTC's attention output has a second metric for its correction, and a mix of two moments.
         metrics = (
             1

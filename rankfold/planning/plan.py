@@ -17,7 +17,8 @@ from rankfold.methods.allocation import Ladder, matmul_multiple
 from rankfold.methods.sizes import INDEX_BYTES, Encoding
 from rankfold.models.checkpoint import Checkpoint
 from rankfold.models.self_check import check_streaming
-from rankfold.models.structure import Group, Projection, find_structure
+from rankfold.models.structure import Group, Mlp, Projection, find_structure
+from rankfold.models.tables import Table
 from rankfold.models.writing import describing_files
 from rankfold.planning.cache_budget import cache_budget
 from rankfold.planning.memory import Workload
@@ -33,6 +34,7 @@ class Budget:
     output: str
     keep: float
     size: int  # of the targets
+    limit: int | None = None  # of the whole folder, where the job gives `size`
 
 
 class Plan:
@@ -44,7 +46,7 @@ class Plan:
             raise InputError(f"model: {job.model} is compressed already; start from the original model")
         check_streaming(self.checkpoint.blueprint, export=True)
         self.structure = find_structure(self.checkpoint.blueprint)
-        self.targets = select_targets(job, self.structure, self.checkpoint.layer_path)
+        self.targets, tables = select_targets(job, self.structure, self.checkpoint)
         self.length = window_length("calibration.length", job.calibration.length, self.structure)
         self.guard_windows = guard_count(job)
 
@@ -54,9 +56,13 @@ class Plan:
         (self.dtype,) = dtypes
         rounding = "source" if job.precision == "remap" else job.precision
         self.encoding = Encoding(self.dtype.itemsize, rounding, self.recipe.form == "pivot")
-        self.target_bytes = (
-            sum(member.m * member.n for member in self.matrices.values()) * self.dtype.itemsize
-        )
+        # A model has one dtype for its scales.
+        self.tables = [
+            table for table in tables if self.checkpoint.dtypes[f"{table.name}.weight"] == self.dtype
+        ]
+        self.shapes = {name: (member.m, member.n) for name, member in self.matrices.items()}
+        self.shapes |= {table.name: (table.rows, table.columns) for table in self.tables}
+        self.target_bytes = sum(m * n for m, n in self.shapes.values()) * self.dtype.itemsize
         self.carried_bytes = sum(header.nbytes for header in self.checkpoint.carried.values())
         self.model_bytes = sum(self.checkpoint.sizes.values()) + self.carried_bytes
         self.budgets = list(self._budgets())
@@ -67,13 +73,32 @@ class Plan:
 
     @cached_property
     def matrices(self) -> dict[str, Projection]:
-        """Every target, by its full name."""
+        """Every target in the layers, by its full name."""
         return {
             self.checkpoint.prefix(index) + member.name: member
             for index, groups in enumerate(self.targets)
             for group in groups
             for member in group.members
         }
+
+    @cached_property
+    def mlps(self) -> dict[str, tuple[str, Mlp]]:
+        """Those that may lose channels, each with its layer's prefix, by the name of its last matrix."""
+        layers = ((self.checkpoint.prefix(index), own) for index, own in enumerate(self.structure.layouts))
+        return {
+            prefix + mlp.last.name: (prefix, mlp)
+            for prefix, layout in layers
+            for mlp in layout.mlps
+            if self.recipe.narrows and all(prefix + member.name in self.matrices for member in mlp.members)
+        }
+
+    def table_slices(self, table: Table) -> list[range]:
+        """Each no larger than the largest matrix, so that rounding it fits where rounding a layer does."""
+        largest = max(
+            member.m * member.n for layout in self.structure.layouts for member in layout.projections
+        )
+        height = max(1, largest // table.columns)
+        return [range(start, min(start + height, table.rows)) for start in range(0, table.rows, height)]
 
     def untouched(self) -> dict[str, int]:
         """The bytes that are no target, by kind, the largest first."""
@@ -84,10 +109,8 @@ class Plan:
             for member in layout.projections
         }
         for name, size in checkpoint.sizes.items():
-            if name not in projections:
-                sizes[checkpoint.kind_of(name)] += size
-            elif name.removesuffix(".weight") not in self.matrices:
-                sizes["other projections"] += size
+            if name.removesuffix(".weight") not in self.shapes:
+                sizes["other projections" if name in projections else checkpoint.kind_of(name)] += size
         if self.carried_bytes:
             sizes["tensors that transformers does not load"] = self.carried_bytes
         return dict(sizes.most_common())
@@ -98,11 +121,11 @@ class Plan:
         blueprint = self.checkpoint.blueprint
         companions = self.checkpoint.companions().values()
         files = sum(path.stat().st_size for path in companions) + sum(
-            map(len, describing_files(blueprint, {"": {}}).values())
+            map(len, describing_files(blueprint, {"": {"form": "dense"}}).values())
         )
         text = (
             _TEXT_PER_TENSOR * (len(self.checkpoint.sizes) + len(self.checkpoint.carried))
-            + _TEXT_PER_TARGET * len(self.matrices)
+            + _TEXT_PER_TARGET * len(self.shapes)
             + _TEXT_PER_JOB
         )
         return self.model_bytes - self.target_bytes + files + text
@@ -110,30 +133,32 @@ class Plan:
     def _budgets(self) -> Iterator[Budget]:
         job = self.job
         if job.size is not None:
-            size = min(job.size - self.other_bytes, self.target_bytes)
-            yield Budget(job.output, size / self.target_bytes, size)
+            for output, limit in zip(job.outputs, job.sizes, strict=True):
+                size = min(limit - self.other_bytes, self.target_bytes)
+                yield Budget(output, size / self.target_bytes, size, limit)
         elif job.keep is not None:
             keeps = job.keep if isinstance(job.keep, list) else [job.keep]
             for output, keep in zip(job.outputs, keeps, strict=True):
                 yield Budget(output, keep, int(keep * self.target_bytes))
 
-    def ladders(self) -> dict[str, Ladder]:
+    def ladder(self, m: int, n: int, full: int = 0) -> Ladder:
         floor = 0 if self.recipe.allocation == "uniform" else self.recipe.rank_floor
-        by_shape = {
-            (m, n): Ladder.of(
-                m,
-                n,
-                self.encoding,
-                floor,
-                matmul_multiple(m, n) if self.recipe.round_ranks else 1,
-            )
-            for m, n in {(member.m, member.n) for member in self.matrices.values()}
-        }
-        return {name: by_shape[member.m, member.n] for name, member in self.matrices.items()}
+        multiple = matmul_multiple(m, n) if self.recipe.round_ranks else 1
+        return Ladder.of(m, n, self.encoding, floor, multiple, full)
+
+    def ladders(self) -> dict[str, Ladder]:
+        """Of every target, with all its channels."""
+        by_shape = {shape: self.ladder(*shape) for shape in set(self.shapes.values())}
+        ladders = {name: by_shape[shape] for name, shape in self.shapes.items()}
+        for table in self.tables:  # it is looked up by rows, so it has no factors
+            ladders[table.name] = ladders[table.name][
+                ladders[table.name].ranks == min(table.rows, table.columns)
+            ]
+        return ladders
 
     @cached_property
     def untruncated_bytes(self) -> int:
-        return sum(self.encoding.dense(member.m, member.n) for member in self.matrices.values())
+        return sum(self.encoding.largest(m, n) for m, n in self.shapes.values())
 
     def workload(self, dtype: torch.dtype) -> Workload:
         return Workload(
@@ -189,13 +214,14 @@ class Plan:
 
     def _check_reachable(self) -> None:
         smallest = self.smallest()
-        if self.job.size is not None and self.budgets[0].size < smallest:
-            least = self.other_bytes + smallest
-            raise InputError(
-                f"size: {show_bytes(self.job.size)} is below the smallest checkpoint within reach, "
-                f"{show_bytes(least)} ({least} bytes); raise it, target more, or choose a lower `precision`"
-            )
         for budget in self.budgets:
+            if budget.limit and budget.size < smallest:
+                least = self.other_bytes + smallest
+                raise InputError(
+                    f"size: {show_bytes(budget.limit)} is below the smallest checkpoint within reach, "
+                    f"{show_bytes(least)} ({least} bytes); raise it, or target more"
+                    + ("" if self.job.precision == "auto" else ", or use `precision: auto`")
+                )
             if budget.size < smallest:
                 least_keep = math.ceil(1e4 * (smallest + 1) / self.target_bytes) / 1e4
                 raise InputError(

@@ -32,6 +32,7 @@ from rankfold.workers.stages.refine import step_sequences
 from rankfold.workers.stages.sweep import gradient_kinds
 from rankfold.workers.statistics import is_wide, solve_dtype, statistics_shapes
 from rankfold.workers.sums import Shapes, sums_bytes
+from rankfold.workers.table_statistics import roles
 
 Kind = Literal[
     "layer flops",  # of forward passes; a backward pass counts as `BACKWARD` of them
@@ -50,6 +51,7 @@ Kind = Literal[
 ]
 # Measured on an H100: 1.26 at Qwen3-32B's widths, and 1.40 at LLaMA-7B's.
 BACKWARD = 1.3
+_GRID_BYTES = 400  # that choosing the grids moves, for each value
 
 
 @dataclass(frozen=True)
@@ -133,6 +135,9 @@ class Work:
                 self.by_token,
             )
             yield Term("calibrate", "device bytes", tokens * 5 * values, self.by_token)
+        for table in self.plan.tables:
+            flops = len(roles(table)) * self.tokens * 2 * packed_size(table.columns)
+            yield Term("calibrate", "token flops", flops, self.by_token)
         yield Term("calibrate", "collective bytes", statistics_bytes(self.plan), 1)
         yield Term("calibrate", "written bytes", statistics_bytes(self.plan), self.workers)
 
@@ -158,6 +163,14 @@ class Work:
                 yield Term(
                     "decompose", self.solve, count * further * self._triangular(side, side), self.by_layer
                 )
+            if self.recipe.predicts_kl:  # the pivots of R, or the costs of channels
+                wide = all(is_wide(member, self.recipe) for member in group.members)
+                flops = (
+                    self._triangular(group.n, group.members[0].m) * (not group.attention)
+                    if wide
+                    else group.n**3 / 3
+                )
+                yield Term("decompose", self.solve, count * flops, self.by_layer)
         yield from self._weights("decompose", 1, shared=False)
         yield Term("decompose", "read bytes", statistics_bytes(self.plan), self.workers)
         yield Term("decompose", "copied bytes", statistics_bytes(self.plan), self.by_layer)
@@ -169,8 +182,7 @@ class Work:
         share = plan.truncation_bytes(budget) / plan.target_bytes
         for member in set(plan.matrices.values()):
             room, m, n = share * member.m * member.n * plan.dtype.itemsize, member.m, member.n
-            fitting = int((plan.encoding.factored(m, n, torch.arange(1, min(m, n))) <= room).sum())
-            ranks[member] = 0 if plan.encoding.dense(m, n) <= room else max(1, fitting)
+            ranks[member] = max(1, plan.encoding.rank_within(m, n, room)) % min(m, n)
         return ranks
 
     def _saved(self, ranks: dict[Projection, int]) -> int:
@@ -185,7 +197,7 @@ class Work:
         return 2 * rank * member.m * member.n + 2 * self._triangular(rank, self._narrow(member))
 
     def _solve(self, group: Group, count: int, ranks: dict[Projection, int]) -> Iterator[Term]:
-        together, rounding = self.recipe.keeps_basis, self.plan.encoding.rounding == "int4"
+        together, rounding = self.recipe.keeps_basis, bool(self.plan.encoding.widths)
         owners = min(self.workers, len(group.members))
         workers, shapes, n = self.workers if together else owners, moment_shapes(group, self.recipe), group.n
         corrected = sum(shape[0] for shape in shapes.values() if len(shape) == 2)
@@ -220,9 +232,7 @@ class Work:
                     count * (self._triangular(rank or m, n) + self._triangular(m, rank)),
                     workers,
                 )
-                yield Term(
-                    "fit", "device bytes", count * 400 * (rank * (m + n) or m * n), workers
-                )  # the grids
+                yield Term("fit", "device bytes", count * _GRID_BYTES * (rank * (m + n) or m * n), workers)
                 yield Term("fit", "columns", count * rank, 1 if together else owners)
         yield Term("fit", "columns", count * n * rounding, 1)
         yield Term("fit", self.solve, count * flops, workers)
@@ -277,6 +287,15 @@ class Work:
             yield Term("fit", "float32 flops", steps * flops, self.workers if recipe.keeps_basis else 1)
             yield Term("fit", "collective bytes", steps * 4 * 4 * (whole - saved), 1)
 
+    def _tables(self) -> Iterator[Term]:
+        for table in self.plan.tables:
+            m, n, slices = table.rows, table.columns, len(self.plan.table_slices(table))
+            workers = min(self.workers, slices)
+            yield Term("fit", "float32 flops", self._triangular(m, n) + slices * n**3 / 3, workers)
+            yield Term("fit", "device bytes", _GRID_BYTES * m * n, workers)
+            yield Term("fit", "columns", slices * n, workers)
+            yield Term("fit", "read bytes", m * n * self.plan.dtype.itemsize, workers)
+
     def _budget(self, budget: Budget) -> Iterator[Term]:
         plan, ranks, fitted = self.plan, self._ranks(budget), stored_targets(self.plan, budget)
         if self.recipe.sequential:
@@ -292,10 +311,13 @@ class Work:
                 4 * sum(1.5 * self._narrow(m) ** 2 for m in plan.matrices.values()),
                 self.by_layer,
             )
-        yield Term("fit", "written bytes", 2 * fitted + self.layer_bytes - plan.target_bytes, self.workers)
+        yield from self._tables()
+        tables = plan.dtype.itemsize * sum(table.rows * table.columns for table in plan.tables)
+        untouched = self.layer_bytes + tables - plan.target_bytes
+        yield Term("fit", "written bytes", 2 * fitted + untouched, self.workers)
         if plan.job.precision == "remap":
             yield from self._sweeps("remap", 2)  # the weights' gradients cost as much again
-        yield Term("export", "written bytes", plan.model_bytes - self.layer_bytes, 1)
+        yield Term("export", "written bytes", plan.model_bytes - self.layer_bytes - tables, 1)
         if evaluation := plan.job.evaluation:
             windows = (evaluation.samples or HELD_OUT_WINDOWS) * max(1, len(evaluation.data))
             tokens, workers = 2 * windows * (evaluation.length or plan.length), min(self.workers, windows)

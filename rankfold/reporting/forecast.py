@@ -9,7 +9,7 @@ class PlannedOutput(BaseModel):
     size: int | None = None  # this output's limit, if the job gave `size`
     targets: int
     tensors: int
-    resident: int | None  # None where it depends on the data, as for a sparse core
+    resident: int | None  # None where it depends on the data, as for a sparse core or bit widths
     folder: int  # an upper bound, with the tokenizer and every other file
     # The share of full rank that each precision leaves at these bytes; None where it cannot reach them.
     rank_by_precision: dict[str, float | None]

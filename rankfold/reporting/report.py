@@ -27,6 +27,7 @@ class Matrix(BaseModel):
     bytes_before: int
     bytes_after: int
     damping: float | None = None
+    first_damping: float | None = None  # where that is not the recipe's own
     guard_retries: int = 0
     refined: bool | None = None
 

@@ -101,6 +101,8 @@ def _data_remedies(job: dict[str, Any]) -> Iterator[str]:
 def _asked_damping(matrix: Matrix, recipe: dict[str, Any]) -> float:
     """A one-shot fit records the damping of its narrow side, which may be the output's."""
     m, n = matrix.shape
+    if matrix.first_damping:
+        return matrix.first_damping
     if recipe["sequential"] or recipe["output_metric"] == "none":
         return recipe["input_damping"]
     if m < n:

@@ -1,5 +1,6 @@
 """Writes a fitted matrix as the tensors and the spec of one of the runtime's forms."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -7,14 +8,16 @@ import torch
 from torch import Tensor
 
 from rankfold.methods import factors
-from rankfold.methods.int4 import Int4
 from rankfold.methods.int8 import quantize_rows
+from rankfold.methods.rounding import Rounded
 from rankfold.methods.sizes import Encoding
 from rankfold.models.checkpoint import Tensors, Weights
 from rankfold.models.runtime.rankfold_forms import Spec
+from rankfold.models.runtime.rankfold_matrices import integer_spec
 from rankfold.models.runtime.rankfold_packing import pack_bits
 from rankfold.models.structure import Group, Projection
 from rankfold.storage.store import Artifact
+from rankfold.workers.choice import Choice
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,11 @@ class StoredMatrix:
     tensors: Tensors
 
 
+def integer_part(matrix: Rounded, bits: int) -> StoredMatrix:
+    tensors = {"codes": pack_bits(matrix.codes, bits), "scales": matrix.scales, "zeros": matrix.zeros}
+    return StoredMatrix(integer_spec(bits), tensors)
+
+
 def _within(prefix: str, tensors: Tensors) -> Tensors:
     return {f"{prefix}.{name}": tensor for name, tensor in tensors.items()}
 
@@ -57,6 +65,10 @@ class Encoder:
     dtype: torch.dtype
     encoding: Encoding
     device: torch.device
+    choices: Mapping[str, Choice] = field(default_factory=dict)
+
+    def narrowing(self, member: Projection) -> Spec:
+        return self.choices[member.name].narrowing if member.name in self.choices else {}
 
     def float_part(self, matrix: Tensor) -> StoredMatrix:
         return StoredMatrix({"type": "float"}, {"values": matrix.to(self.dtype)})
@@ -79,10 +91,6 @@ class Encoder:
             {"type": "mixed", "axis": axis, "count": count}, tensors | {"order": split.argsort().int()}
         )
 
-    def int4_part(self, matrix: Int4) -> StoredMatrix:
-        tensors = {"codes": pack_bits(matrix.codes, 4), "scales": matrix.scales, "zeros": matrix.zeros}
-        return StoredMatrix({"type": "int4"}, tensors)
-
     def sparse_part(self, matrix: Tensor, support: Tensor) -> StoredMatrix:
         tensors = {"values": matrix[support].to(self.dtype), "mask": pack_bits(support.flatten(), 1)}
         return StoredMatrix({"type": "sparse", "count": len(tensors["values"])}, tensors)
@@ -91,7 +99,7 @@ class Encoder:
         self, member: Projection, spec: Spec, parts: dict[str, StoredMatrix], **tensors: Tensor
     ) -> Fitted:
         tensors["weight"] = torch.empty(0, dtype=self.dtype, device=self.device)
-        spec = spec | {"group": self.group.name.rpartition(".")[2]}
+        spec = spec | {"group": self.group.name.rpartition(".")[2]} | self.narrowing(member)
         for name, part in parts.items():
             tensors |= _within(name, part.tensors)
             spec |= {} if part.spec["type"] == "float" else {name: part.spec}
@@ -101,6 +109,8 @@ class Encoder:
     def dense(self, member: Projection, W: Tensor, changed: bool) -> Fitted:
         if self.encoding.rounding == "int8":
             return self.form(member, {"form": "dense"}, {"matrix": self.int8_part(W, 0)})
+        if self.narrowing(member):
+            return self.form(member, {"form": "dense"}, {"matrix": self.float_part(W)})
         if not changed:
             return Fitted()
         stored = (W.T if member.transposed else W).to(self.dtype).contiguous()

@@ -30,8 +30,10 @@ def _written(staging: Path, shard: Shard, layer: int | None, fitted: Fitted) -> 
     return Written(shard, file_digest(staging / shard.file), layer, described)
 
 
-def write_outer(checkpoint: Checkpoint, staging: Path, number: int) -> Written:
-    return _written(staging, ShardWriter(staging, checkpoint).write_outer(number), None, Fitted())
+def write_outer(checkpoint: Checkpoint, staging: Path, number: int, tables: Weights) -> Written:
+    return _written(
+        staging, ShardWriter(staging, checkpoint).write_outer(number, tables), None, Fitted(tables)
+    )
 
 
 def write_layer(checkpoint: Checkpoint, staging: Path, index: int, fitted: Fitted) -> Written:

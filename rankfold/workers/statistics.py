@@ -43,6 +43,16 @@ def output_damping(recipe: Recipe) -> Damping:
     return Damping(recipe.output_damping, recipe.damping == "channel")
 
 
+def is_curvature(kind: str, recipe: Recipe) -> bool:
+    """Whether this kind of gradient goes into C."""
+    return kind == "probe" or recipe.output_metric == "label"
+
+
+def draws(recipe: Recipe) -> int:
+    """How many estimates of C each token adds to its sum."""
+    return int(recipe.probes) if recipe.output_metric != "label" and recipe.probes != "exact" else 1
+
+
 def solve_dtype(recipe: Recipe) -> torch.dtype:
     """Most 24 GB cards are 64 times slower in float64. A ridge as strong as `auto`'s, on each channel's own
     entry, makes float32 enough; the papers' ridges do not."""
@@ -95,8 +105,18 @@ class Statistics:
 
     @property
     def _output_count(self) -> float:
-        random = self.recipe.output_metric != "label" and self.recipe.probes != "exact"
-        return self._tokens * (int(self.recipe.probes) if random else 1)
+        return self._tokens * draws(self.recipe)
+
+    def damped_input_diagonal(self, group: Group) -> Tensor:
+        gram = self.input_gram(group)
+        diagonal = gram.diagonal() if gram else self.read("R_diagonal").to(self._dtype) / self._input_count
+        return diagonal + input_damping(self.recipe).ridge(diagonal)
+
+    def input_gram(self, group: Group) -> Gram | None:
+        """R, which is stored only for a group with a tall matrix."""
+        if all(is_wide(member, self.recipe) for member in group.members):
+            return None
+        return Gram.packed(self.read("R"), group.n, self._input_count, self._dtype)
 
     def output_gram(self, member: Projection) -> Tensor:
         return unpack_gram(self.read(f"{member.name}.C"), member.m, self._dtype).div_(self._output_count)

@@ -10,18 +10,11 @@ from rankfold.config.recipe import Recipe
 from rankfold.methods.sizes import Encoding
 from rankfold.models.checkpoint import Weights
 from rankfold.models.structure import Group, Layout, Projection
+from rankfold.workers.choice import Choice
 from rankfold.workers.encoding import Encoder
 from rankfold.workers.finite import require_finite_weights
 from rankfold.workers.statistics import Statistics, solve_dtype
 from rankfold.workers.worker import Worker
-
-
-@dataclass(frozen=True)
-class Choice:
-    """What the allocation gave one matrix."""
-
-    rank: int | None  # None leaves it dense
-    size: int
 
 
 @dataclass(frozen=True)
@@ -35,17 +28,24 @@ class LayerTask:
     dtype: torch.dtype
     seed: int
     samples: int  # the sequences beyond these only judge refinement
+    tokens: int  # in those samples
     statistics_keys: dict[str, str]
     spectrum_key: str
     basis_key: str
+    costs_key: str
     choices: dict[str, Choice] = field(default_factory=dict)
     staging: Path | None = None  # where the output is being put together, if this stage finishes the layer
 
     def statistics(self, worker: Worker, group: Group) -> Statistics:
         return Statistics(worker, self.statistics_keys[group.name], self.recipe)
 
+    def columns(self, group: Group, device: torch.device) -> Tensor | None:
+        """The inputs that the group keeps; None for all."""
+        columns = self.choices[group.members[0].name].columns
+        return None if columns is None else columns.to(device)
+
     def encoder(self, worker: Worker, group: Group) -> Encoder:
-        return Encoder(group, self.dtype, self.encoding, worker.device)
+        return Encoder(group, self.dtype, self.encoding, worker.device, self.choices)
 
     def matrix(self, member: Projection, weights: Weights) -> Tensor:
         """W as the source stores it, in the dtype of the solves."""

@@ -11,7 +11,7 @@ import rankfold
 from rankfold.cluster.engine import Engine
 from rankfold.coordinator import pipeline
 from rankfold.methods import tucker
-from rankfold.workers.task import Choice
+from rankfold.workers.choice import Choice
 
 METHODS = {
     "svd-llm": {"method": "svd-llm"},

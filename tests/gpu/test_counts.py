@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import rankfold
 from benchmarks.projection import planned
 from rankfold.cluster import engine
-from rankfold.methods import int4
+from rankfold.methods import rounding
 from rankfold.methods.metric import Metric
 from rankfold.planning.memory import choose_limits, choose_stride
 from rankfold.workers.activations import Activations
@@ -106,9 +106,9 @@ def test_rounding_a_32b_layer_takes_few_launches(monkeypatch):
             launches.extend([func] * (not func.is_view))
             return None if "round_block" in func.__name__ else func(*args, **(kwargs or {}))
 
-    for table in (int4._BLOCK, int4._GRID_VALUES):
+    for table in (rounding._BLOCK, rounding._GRID_VALUES):
         monkeypatch.setitem(table, "meta", table["cuda"])
-    monkeypatch.setattr(int4, "round_block", lambda *args: launches.append("kernel"))
+    monkeypatch.setattr(rounding, "round_block", lambda *args: launches.append("kernel"))
     stacked = [(10240, 5120), (5120, 8192), (51200, 5120), (5120, 25600)]
     left_factors = [
         (8192, 2560),
@@ -124,7 +124,7 @@ def test_rounding_a_32b_layer_takes_few_launches(monkeypatch):
             panels = tuple(torch.empty(n - start, min(512, n - start)) for start in range(0, n, 512))
             metric, W = Metric(panels, 0.01, torch.empty(n), torch.arange(n)), torch.empty(m, n)
         with Counting():
-            int4.round_int4(W, metric, torch.bfloat16)
+            rounding.round_groups(W, 4, metric, torch.bfloat16)
     assert launches.count("kernel") == sum(-(-n // 128) for _, n in stacked + left_factors)
     assert len(launches) <= 20_000
 

@@ -21,6 +21,7 @@ JOBS = {method: {"method": method} for method in METHODS} | {
     "remap": {"method": "io-svd", "precision": "remap"},
     "int8": {"precision": "int8", "keep": 0.4},
     "int4": {"precision": "int4", "keep": 0.22},
+    "widths": {"precision": "auto", "keep": 0.22, "targets": ["all", "embedding", "head"]},
     "refine": {"refine": True},
 }
 

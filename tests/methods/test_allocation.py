@@ -9,7 +9,7 @@ import torch
 from support.tiny import save_model
 from support.whole_model import finish, random_matrix
 
-from rankfold.methods import allocation
+from rankfold.methods import allocation, channels, costs
 from rankfold.methods.allocation import Ladder
 from rankfold.methods.sizes import Encoding
 
@@ -18,6 +18,10 @@ ENCODINGS = [Encoding(2), Encoding(4, pivot=True), Encoding(2, "int8"), Encoding
 
 def spectrum(length, seed):
     return (random_matrix(1, length, seed)[0].abs() * (1 + seed % 3)).sort(descending=True).values
+
+
+def kl_offer(ladder, sigma):
+    return allocation.hull_offer(ladder, costs.ladder_costs(ladder, sigma, float(sigma.square().sum())))
 
 
 def total(offers, rungs):
@@ -69,7 +73,7 @@ def test_first_order_descent_is_the_papers_heap(seed):
 def test_the_kl_allocator_against_exhaustive_search(seed, pivot):
     shapes = [(12, 12), (8, 20), (22, 9)]
     offers = [
-        allocation.kl_offer(Ladder.of(*shape, Encoding(4, pivot=pivot)), spectrum(min(shape), 3 * seed + i))
+        kl_offer(Ladder.of(*shape, Encoding(4, pivot=pivot)), spectrum(min(shape), 3 * seed + i))
         for i, shape in enumerate(shapes)
     ]
     everything = [total(offers, rungs) for rungs in product(*(range(len(offer.costs)) for offer in offers))]
@@ -98,9 +102,10 @@ def test_a_budget_is_never_exceeded_and_no_further_rank_fits(rule, encoding):
     offer = {
         "uniform": lambda ladder, _: allocation.uniform_offer(ladder),
         "first-order": allocation.first_order_offer,
-        "kl": allocation.kl_offer,
+        "kl": kl_offer,
     }[rule]
     offers = [offer(ladder, spectrum(int(ladder.ranks[0]), i)) for i, ladder in enumerate(ladders)]
+    ladders = [offer.ladder for offer in offers]
     least, most = (sum(int(ladder.sizes[end]) for ladder in ladders) for end in (-1, 0))
     for budget in torch.linspace(least, most, 23).long().tolist():
         rungs = allocation.allocate(offers, budget)
@@ -108,6 +113,57 @@ def test_a_budget_is_never_exceeded_and_no_further_rank_fits(rule, encoding):
         assert spare >= 0
         for ladder, rung in zip(ladders, rungs, strict=True):
             assert rung == 0 or ladder.sizes[rung - 1] - ladder.sizes[rung] > spare
+
+
+def test_a_step_that_overshoots_is_taken_only_where_that_is_cheaper():
+    def offer(sizes, harm):
+        sizes = torch.tensor(sizes)
+        return allocation.hull_offer(Ladder(sizes, sizes, sizes), torch.tensor(harm, dtype=torch.float64))
+
+    offers = [offer([1000, 500], [0, 5]), offer([100, 90, 80], [0, 0.2, 0.5])]
+    assert allocation.allocate(offers, 1090) == [1, 0]
+    assert allocation.allocate_coarse(offers, 1090) == [0, 1]
+    assert allocation.allocate_coarse(offers, 1079) == [1, 0]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_no_choice_of_channels_is_cheaper_for_the_bytes_that_the_chosen_one_takes(seed):
+    def menu(number, counts):
+        sizes = (
+            torch.arange(counts, 0, -1)[:, None] * torch.tensor([9, 6, 4, 3]) * (1 + part)
+            for part in range(2)
+        )
+        harm = (
+            spectrum(4, seed + 7 * number + part).flip(0).cumsum(0).expand(counts, -1) for part in range(2)
+        )
+        return channels.Menu(spectrum(counts, seed + number).flip(0).cumsum(0), tuple(sizes), tuple(harm))
+
+    def points(menu, place):
+        pairs = (zip(s[place].tolist(), c[place].tolist()) for s, c in zip(menu.sizes, menu.costs))  # noqa: B905
+        return [(a + b, float(menu.dropped[place]) + x + y) for (a, x), (b, y) in product(*pairs)]
+
+    def best(places, budget):
+        both = product(*map(points, menus, places))
+        return min((x + y for (a, x), (b, y) in both if a + b <= budget), default=math.inf)
+
+    menus, chosen = [menu(0, 4), menu(1, 3)], set()
+    for budget in range(20, 200, 12):
+        chosen.add(places := tuple(channels.choose_counts(menus, budget)))
+        every = list(product(range(4), range(3)))
+        assert best(places, budget) < math.inf
+        # The multiplier's choice is optimal at some size within the budget.
+        assert any(
+            best(places, size) == min(best(other, size) for other in every) < math.inf
+            for size in range(budget, 17, -1)
+        )
+    assert len(chosen) > 2
+    assert channels.choose_counts(menus, 189) == [0, 0]  # there is room for everything
+
+
+def test_counts_of_channels_are_few_and_suit_matmuls():
+    assert channels.channel_counts(1536, 0.1) == [1536, *range(1472, 191, -64)]
+    assert channels.channel_counts(25600, 0.1) == [25600, *range(24576, 3071, -1024)]
+    assert channels.channel_counts(7, 0.1) == [7]
 
 
 def test_a_ladder_keeps_to_its_floor_and_its_multiple():
@@ -118,7 +174,7 @@ def test_a_ladder_keeps_to_its_floor_and_its_multiple():
 
 def test_auto_rounds_ranks_where_the_width_allows_and_spends_what_that_frees(job, tmp_path):
     model = save_model(tmp_path / "wide", hidden_size=192, intermediate_size=256, num_hidden_layers=1)
-    report = finish(job(model=model, keep=0.5)).report
+    report = finish(job(model=model, keep=0.5, options={"drop_channels": False})).report
     ranks = [matrix.rank for matrix in report.matrices.values() if matrix.rank and min(matrix.shape) >= 192]
     assert ranks
     assert all(rank % 8 == 0 for rank in ranks)

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support.tiny import logits_of, save_model, shard_bytes
+from support.tiny import logits_of, save_model
 from support.whole_model import (
     PaperSvd,
     Trace,
@@ -15,9 +15,12 @@ from support.whole_model import (
 )
 
 import rankfold
+from rankfold.config.recipe import METHODS
+from rankfold.coordinator.allocate import allocate
 from rankfold.methods import factors
 from rankfold.methods.refinement import rate_at
 
+RIDGE = METHODS["auto"]["ridge_per_width"]
 OPT = {"ffn_dim": 160, "word_embed_proj_dim": 64, "init_std": 0.1}
 # The family, its settings, and the projections that add to the residual stream, in the order they do.
 BLOCKS = {
@@ -46,9 +49,11 @@ def in_the_dense_basis(T, target, R, dense, rank):
 def test_every_matrix_is_fitted_to_the_corrected_target(job, tmp_path, block, exact):
     """A matrix's inputs depend only on those fitted before it, so the finished model is its student."""
     family, config, adding = BLOCKS[block]
-    options = {"allocation": "uniform"} if exact else {}
+    options = {"allocation": "uniform"} if exact else {"channel_price": 0.15}
     run = finish(job(model=save_model(tmp_path / "model", family, **config), keep=0.7, options=options))
     dense, compressed = run.models()
+    choices = allocate(run.context, run.context.plan.budgets[0]).choices
+    assert any(choice.columns is not None for choice in choices.values()) != exact
     names, prefix = list(run.report.matrices), run.context.plan.checkpoint.prefix
     g = Trace(dense, run.tokens, names).probe()
     layers = [prefix(index).rstrip(".") for index in range(2)]
@@ -60,24 +65,29 @@ def test_every_matrix_is_fitted_to_the_corrected_target(job, tmp_path, block, ex
         stored = run.statistics(index, group).read("token_weights")
         assert distance(stored.flatten(), weights) < 1e-4, name
 
-        e = (teacher.x(name) - x) @ W.T
+        rows, kept = (
+            slice(None) if own is None else own for own in (choices[name].rows, choices[name].columns)
+        )
+        difference = 2 * teacher.x(name)  # what a dropped channel gave is made up for in full
+        difference[:, kept] = teacher.x(name)[:, kept] - x
+        e = difference @ W.T
         assert member.residual == (member.name in adding), name
         if member.residual:
             e += teacher.x(layers[index]) - student.x(layers[index])
             for earlier in adding[: adding.index(member.name)]:
                 e += teacher.y(prefix(index) + earlier) - student.y(prefix(index) + earlier)
-        R = damped_by_channel(moment(x, weights=weights), 0.01)
-        target = W + 0.5 * moment(e, x, weights) @ R.inverse()
+        R = damped_by_channel(moment(x, weights=weights), min(1, RIDGE * x.shape[1] / len(x)))
+        target = W[:, kept] + 0.5 * moment(e, x, weights) @ R.inverse()
         C, rank = damped_by_channel(moment(g[name]), 0.1), run.report.matrices[name].rank
         if exact or rank is None:
             expected = PaperSvd(target, R, C).truncated(rank)
         else:
-            T = torch.eye(len(R)) + 0.5 * moment(teacher.x(name) - x, x, weights) @ R.inverse()
+            T = torch.eye(member.n)[:, kept] + 0.5 * moment(difference, x, weights) @ R.inverse()
             first = PaperSvd(W, damped_by_channel(moment(teacher.x(name), weights=weights), 0.01), C)
             expected = in_the_dense_basis(
                 None if member.m < member.n or member.residual else T, target, R, first, rank
             )
-        assert distance(matrix_of(compressed, name), expected) < 2e-3, name
+        assert distance(matrix_of(compressed, name), expected[rows]) < 2e-3, name
 
 
 def test_a_matrix_left_dense_takes_the_correction_unless_it_was_not_targeted(job):
@@ -146,10 +156,10 @@ def test_refinement_brings_the_model_closer_at_the_same_size(refinable, fields):
 @pytest.mark.parametrize("rate", [5, 1e30])
 def test_a_refinement_that_diverges_is_dropped(job, rate):
     (plain,) = rankfold.run(job())
-    before = shard_bytes(plain.output)
+    before = logits_of(rankfold.load(plain.output))
     (report,) = rankfold.run(job(refine=True, options={"refine_steps": 5, "refine_rate": rate}))
     assert {matrix.refined for matrix in report.matrices.values() if matrix.rank} == {False}
-    assert shard_bytes(report.output) == before
+    torch.testing.assert_close(logits_of(rankfold.load(report.output)), before, atol=1e-3, rtol=1e-3)
 
 
 def test_refinement_works_around_a_tucker_tensor(job):

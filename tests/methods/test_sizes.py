@@ -9,11 +9,11 @@ from support.tiny import save_model, tensors_of
 from support.whole_model import moment, random_matrix
 
 import rankfold
-from rankfold.methods.int4 import round_int4
 from rankfold.methods.metric import Damping, Gram, Metric
+from rankfold.methods.rounding import round_groups
 from rankfold.methods.sizes import Encoding
 from rankfold.models.structure import Group, Projection
-from rankfold.workers.encoding import Encoder
+from rankfold.workers.encoding import Encoder, integer_part
 
 
 def stored_bytes(fitted):
@@ -26,26 +26,29 @@ def folder_bytes(folder):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 @pytest.mark.parametrize(("m", "n", "rank"), [(128, 64, 16), (67, 131, 65), (9, 7, 1)])
-@pytest.mark.parametrize("kind", ["source", "pivot", "int8", "int4"])
+@pytest.mark.parametrize("kind", ["source", "pivot", "int8", *range(2, 9)])
 def test_planned_bytes_are_stored_bytes(kind, m, n, rank, dtype):
-    encoding = Encoding(dtype.itemsize, pivot=True) if kind == "pivot" else Encoding(dtype.itemsize, kind)
+    bits = kind if isinstance(kind, int) else 0
+    encoding = Encoding(dtype.itemsize, "auto" if bits else kind.replace("pivot", "source"), kind == "pivot")
     member = Projection("mlp.up", m, n, False, False)
     encoder = Encoder(
         Group("mlp.up", (member,), "mlp", False, False, None), dtype, encoding, torch.device("cpu")
     )
     left, right = random_matrix(m, rank), random_matrix(rank, n, 1)
 
-    def int4(W):
+    def rounded(W):
         gram = Gram.dense(moment(random_matrix(9, W.shape[1])))
-        return encoder.int4_part(round_int4(W, Metric.of(gram, Damping(0.01), weakest_first=True), dtype))
+        return integer_part(
+            round_groups(W, bits, Metric.of(gram, Damping(0.01), weakest_first=True), dtype), bits
+        )
 
-    if kind == "int4":
-        dense = encoder.form(member, {"form": "dense"}, {"matrix": int4(left @ right)})
-        factored = encoder.low_rank(member, int4(left), int4(right), rank)
+    if bits:
+        dense = encoder.form(member, {"form": "dense"}, {"matrix": rounded(left @ right)})
+        factored = encoder.low_rank(member, rounded(left), rounded(right), rank)
     else:
         dense, factored = encoder.dense(member, left @ right, True), encoder.factored(member, left, right)
-    assert stored_bytes(dense) == encoding.dense(m, n)
-    assert stored_bytes(factored) == encoding.factored(m, n, rank)
+    assert stored_bytes(dense) == encoding.dense(m, n, bits)
+    assert stored_bytes(factored) == encoding.factored(m, n, rank, bits)
 
 
 @pytest.fixture(scope="module")
@@ -63,6 +66,7 @@ def half(tmp_path_factory):
         {"method": "auto", "precision": "remap", "keep": 0.4},
         {"method": "svd-llm", "precision": "int8", "keep": 0.4},
         {"method": "auto", "precision": "int4", "keep": 0.2},
+        {"method": "auto", "precision": "auto", "keep": 0.15, "targets": ["all", "embedding", "head"]},
     ],
     ids=lambda fields: f"{fields['method']}-{fields.get('precision', 'source')}",
 )
@@ -76,7 +80,8 @@ def test_the_report_gives_the_bytes_on_disk_and_in_memory(job, half, fields):
     assert sum(tensor.nbytes for tensor in tensors.values()) == report.bytes.model_after
     model = rankfold.load(report.output)
     resident = sum(tensor.nbytes for tensor in [*model.parameters(), *model.buffers()])
-    assert resident == pytest.approx(report.bytes.resident, rel=0.01)
+    places = sum(tensor.nbytes for name, tensor in model.named_buffers() if name.endswith(".places"))
+    assert resident - places == pytest.approx(report.bytes.resident, rel=0.01)
 
 
 @pytest.fixture(scope="module")
@@ -92,6 +97,7 @@ def larger(tmp_path_factory):
         (1_200_000, {"method": "io-ftc", "options": {"prune_rate": 1}}),
         (900_000, {"method": "svd", "precision": "remap"}),
         (450_000, {"precision": "int4"}),
+        (500_000, {}),
     ],
 )
 def test_size_bounds_the_whole_folder_closely(job, larger, size, fields):

@@ -15,12 +15,12 @@ from typer.testing import CliRunner
 
 import rankfold
 from rankfold.cli import app
-from rankfold.models.checkpoint import Checkpoint
+from rankfold.models.checkpoint import Checkpoint, Part
 from rankfold.models.convert import CompressedTensorsFormat, DenseFormat, write_converted
 from rankfold.models.runtime import rankfold_matrices
 from rankfold.models.runtime.rankfold_tables import TableMatrix
 from rankfold.models.streaming import StreamedModel
-from rankfold.models.tables import Table, find_tables, read_rows
+from rankfold.models.tables import Table, find_tables
 from rankfold.models.tensor_files import TensorFile
 
 EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
@@ -166,8 +166,9 @@ def test_tables_are_found_and_only_the_rows_asked_for_are_read(packed, monkeypat
     (table,) = pickle.loads(pickle.dumps(find_tables(tied)))
     assert table == Table(EMBEDDING, 150, 64, EMBEDDING, HEAD)
     expected, read, sizes = tensors_of(tied.source.folder)[f"{EMBEDDING}.weight"], TensorFile.read_into, []
+    part = Part(tied.id, (f"{EMBEDDING}.weight",), rows=range(140, 150))
     monkeypatch.setattr(TensorFile, "read_into", lambda *args: sizes.append(len(args[1])) or read(*args))
-    assert torch.equal(read_rows(tied, table, slice(140, 200)), expected[140:])
+    assert torch.equal(tied.load(part).tensors[part.names[0]], expected[140:])
     assert sizes == [10 * 64 * 4]
 
 

@@ -60,7 +60,7 @@ def test_a_70b_config_is_planned_without_weights(job, tmp_path):
 def test_file_size_and_resident_bytes_are_within_one_percent_of_the_plan(job, tmp_path, fields):
     fields = job(model=save_model(tmp_path / "model", dtype=torch.bfloat16, intermediate_size=192), **fields)
     (planned,) = rankfold.plan(fields).outputs
-    rankfold.run(fields)
+    (report,) = rankfold.run(fields)
     assert (
         0.99 * planned.tensors
         <= sum(t.nbytes for t in tensors_of(tmp_path / "out").values())
@@ -70,7 +70,8 @@ def test_file_size_and_resident_bytes_are_within_one_percent_of_the_plan(job, tm
     model = rankfold.load(tmp_path / "out")
     held = [*model.parameters(), *(buffer for name, buffer in model.named_buffers() if "rotary" not in name)]
     resident = sum(tensor.nbytes for tensor in held)
-    assert resident == pytest.approx(planned.resident, rel=0.01)
+    assert (planned.resident is None) == (report.job["precision"] == "int4")  # it is padded by its ranks
+    assert resident == pytest.approx(planned.resident or report.bytes.resident, rel=0.01)
 
 
 def test_too_little_memory_is_refused_with_the_amounts(job, tmp_path):

@@ -26,12 +26,20 @@ from rankfold.storage.store import Store
 ARCHIVES = sorted((Path(__file__).parents[1] / "released").glob("*.tar.xz"))
 
 
+def as_it_ran(job):
+    """With the defaults that have improved since set back, as the changelog says."""
+    recorded = json.loads(Path(job["output"], "report.json").read_text())
+    earlier = {name: Recipe.model_fields[name].default for name in ("drop_channels", "ridge_per_width")}
+    options = {name: value for name, value in earlier.items() if name not in recorded["recipe"]}
+    return job | {"precision": recorded["job"]["precision"], "options": job.get("options", {}) | options}
+
+
 @pytest.fixture(params=ARCHIVES, ids=lambda path: path.name)
 def jobs(request, tmp_path, monkeypatch):
     with tarfile.open(request.param) as archive:
         archive.extractall(tmp_path, filter="data")
     monkeypatch.chdir(tmp_path)
-    return json.loads(Path("jobs.json").read_text())
+    return [as_it_ran(job) for job in json.loads(Path("jobs.json").read_text())]
 
 
 def test_every_released_checkpoint_gives_its_logits(jobs):
@@ -70,8 +78,14 @@ def test_a_release_with_a_new_setting_and_later_formats_reuses_the_store(jobs, m
     rankfold.load(job["output"])
     rankfold.run(job)
     assert computed_since(published) <= {"samples"}
-    rankfold.run(job | {"options": {"novelty": 1}})
+    rankfold.run(job | {"options": job["options"] | {"novelty": 1}})
     assert len(markers("store")) > len(published)
+
+
+def test_improved_defaults_reuse_a_released_calibration(jobs):
+    published = markers("store")
+    rankfold.run(jobs[0] | {"options": {}, "evaluation": None})
+    assert computed_since(published).isdisjoint({"statistics", "spectrum"})
 
 
 def test_a_released_job_that_stopped_before_its_fit_goes_on_from_its_statistics(jobs):
@@ -81,10 +95,7 @@ def test_a_released_job_that_stopped_before_its_fit_goes_on_from_its_statistics(
     shutil.rmtree("store/artifacts/basis", ignore_errors=True)  # format 1 has none
     published = markers("store")
     rankfold.run(job | {"evaluation": None})
-    assert {key.split("/")[0] for key, _ in markers("store").items() - published.items()} == {
-        "basis",
-        "fitted",
-    }
+    assert computed_since(published) - {"costs"} == {"basis", "fitted"}
     found = logits_of(rankfold.load(job["output"], dtype=torch.float32), expected["tokens"])
     (fresh,) = rankfold.run(job | {"output": "fresh", "store": "fresh.store", "evaluation": None})
     assert (

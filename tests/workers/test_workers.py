@@ -17,6 +17,7 @@ from rankfold.storage.store import Artifact, Store
 from rankfold.workers.weights import ByteLayout, Request
 from rankfold.workers.worker import Worker
 
+TABLES = ["all", "embedding", "head"]
 JOBS = {
     "svd-llm": {"method": "svd-llm"},
     "io-svd": {"method": "io-svd"},
@@ -87,11 +88,17 @@ def test_a_node_that_cannot_see_the_checkpoint_is_streamed_to(job, tmp_path, nam
     assert_agree(rankfold.run(fields)[0], streamed)
 
 
-@pytest.mark.parametrize(("keep", "workers"), [(0.2, 3), (0.1, 8)])
-def test_rounding_by_rows_is_as_good_as_on_one_worker(job, keep, workers):
+@pytest.mark.parametrize(
+    ("fields", "nodes"),
+    [
+        ({"precision": "int4", "keep": 0.1}, 8),
+        ({"precision": "auto", "keep": 0.16, "targets": TABLES}, "abb"),
+    ],
+)
+def test_rounding_by_rows_is_as_good_as_on_one_worker(job, fields, nodes):
     """A tie that falls the other way changes the rest of its row, so the codes themselves may differ."""
-    fields = job(precision="int4", keep=keep, evaluation={"samples": 16})
-    one, many = rankfold.run(fields)[0], run_on(fields, workers)
+    fields = job(evaluation={"samples": 16}, **fields)
+    one, many = rankfold.run(fields)[0], run_on(fields, nodes, blind="b")
     assert many.bytes == one.bytes
     assert many.perplexity["held-out"].kl == pytest.approx(one.perplexity["held-out"].kl, rel=0.05)
 

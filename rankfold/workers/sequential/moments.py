@@ -6,6 +6,9 @@
 | `R_t`     | w x_t x_tᵀ, of the teacher's, where the metric is anchored                 |
 | `shift`   | w (x_t − x_s) x_sᵀ, which serves every matrix of the group                 |
 | `*.error` | w e x_sᵀ with e = W(x_t − x_s) + gap, in its place where all are wide      |
+
+Where an MLP has lost channels, x_s has only the kept ones. In x_t − x_s the dropped ones are then the
+teacher's over the correction's strength, so that the correction makes up for them in full.
 """
 
 import torch
@@ -33,14 +36,15 @@ def is_anchored(group: Group, recipe: Recipe) -> bool:
     return recipe.anchor > 0 and is_attention_output(group)
 
 
-def moment_shapes(group: Group, recipe: Recipe) -> Shapes:
-    shapes: Shapes = {"weight": (1,), "R": (packed_size(group.n),)}
+def moment_shapes(group: Group, recipe: Recipe, columns: Tensor | None = None) -> Shapes:
+    n = group.n if columns is None else len(columns)
+    shapes: Shapes = {"weight": (1,), "R": (packed_size(n),)}
     if is_anchored(group, recipe):
         shapes["R_t"] = shapes["R"]
     if is_corrected(group, recipe) and all(is_wide(member, recipe) for member in group.members):
-        shapes |= {f"{member.name}.error": (member.m, member.n) for member in group.members}
+        shapes |= {f"{member.name}.error": (member.m, n) for member in group.members}
     elif is_corrected(group, recipe):
-        shapes["shift"] = (group.n, group.n)
+        shapes["shift"] = (group.n, n)
     return shapes
 
 
@@ -56,10 +60,18 @@ def _token_weights(worker: Worker, task: LayerTask, group: Group) -> Tensor | No
     return torch.nn.functional.pad(weights, (0, 0, 0, guard))
 
 
+def _difference(teacher: Tensor, student: Tensor, columns: Tensor | None, strength: float) -> Tensor:
+    if columns is None:
+        return teacher - student
+    kept = teacher.new_zeros(teacher.shape[1]).index_fill_(0, columns, 1)
+    spread = student.index_select(1, (kept.long().cumsum(0) - 1).clamp_min(0))
+    return spread.mul_(-kept).addcmul_(teacher, kept + (1 - kept) / strength)
+
+
 def measure(worker: Worker, streams: Streams, group: Group) -> Sums:
     """Over this worker's shard."""
-    recipe = streams.task.recipe
-    sums = Sums(moment_shapes(group, recipe), worker.device)
+    recipe, columns = streams.task.recipe, streams.task.columns(group, worker.device)
+    sums = Sums(moment_shapes(group, recipe, columns), worker.device)
     corrected, anchored = is_corrected(group, recipe), is_anchored(group, recipe)
     all_weights = _token_weights(worker, streams.task, group)
     for batch in worker.batches:
@@ -73,11 +85,14 @@ def measure(worker: Worker, streams: Streams, group: Group) -> Sums:
         teacher = streams.teacher.input_of(group, batch, finish_block=True)
         if anchored:
             sums.add_gram("R_t", weighted(teacher, weights))
+        if not corrected:
+            continue
+        difference = _difference(teacher, student, columns, recipe.correction_strength)
         if "shift" in sums:
-            sums.add_outer("shift", weighted(teacher - student, weights), x)
-        elif corrected:
+            sums.add_outer("shift", weighted(difference, weights), x)
+        else:
             for member in group.members:
-                error = linear(teacher - student, member.weight(streams.placed.tensors))
+                error = linear(difference, member.weight(streams.placed.tensors))
                 if has_gap(member, recipe):
                     gap = streams.teacher.residual_before(group, batch) - streams.student.residual_before(
                         group, batch

@@ -11,13 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rankfold.methods.int4 import Int4, even_out, round_int4
 from rankfold.methods.least_squares import fit_left
 from rankfold.methods.metric import Gram, Metric
 from rankfold.methods.products import linear
+from rankfold.methods.rounding import Rounded, even_out, round_groups
 from rankfold.methods.team import by_rows
+from rankfold.models.checkpoint import Weights
 from rankfold.models.structure import Projection
-from rankfold.workers.encoding import Encoder, Fitted
+from rankfold.workers.encoding import Encoder, Fitted, integer_part
 from rankfold.workers.sequential import exact
 from rankfold.workers.sequential.targets import Targets
 from rankfold.workers.statistics import Statistics, input_damping, is_wide
@@ -28,8 +29,8 @@ class Solution:
     """One matrix, as `left` times `right`, each carrying Σ^½; or as `right` alone if it stays dense."""
 
     member: Projection
-    right: Tensor | Int4
-    left: Tensor | Int4 | None = None
+    right: Tensor | Rounded
+    left: Tensor | Rounded | None = None
     last_sigma: Tensor | None = None
     metric: Metric = field(default_factory=Metric)  # of the input
     notes: dict[str, Any] = field(default_factory=dict)
@@ -80,23 +81,32 @@ def _round(targets: Targets, solutions: list[Solution], inners: dict[Projection,
         # The latent is then at most half the input's norm, which keeps float16 in range.
         scale = 0.5 / solution.right.norm(dim=1).max().clamp_min(1e-30) if solution.member in inners else None
         parts.append(solution.right if scale is None else solution.right * scale)
-    rounded = round_int4(torch.cat(parts) if len(parts) > 1 else parts[0], targets.metric, dtype, team)
-    heights = [len(part) for part in parts]
+    heights, bits = (
+        [len(part) for part in parts],
+        [targets.task.choices[s.member.name].bits for s in solutions],
+    )
+    by_row = torch.cat(
+        [part.new_full((len(part),), own) for part, own in zip(parts, bits, strict=True)]
+    ).float()
+    rounded = round_groups(
+        torch.cat(parts) if len(parts) > 1 else parts[0], by_row, targets.metric, dtype, team
+    )
     del parts
-    for solution, right in zip(solutions, rounded.split(heights), strict=True):
+    for solution, right, own in zip(solutions, rounded.split(heights), bits, strict=True):
         solution.right = right
         if (inner := inners.pop(solution.member, None)) is not None:
             left, latent = _fit_left(targets, solution.member, inner, right.dense().to(targets.dtype))
             metric = Metric.of(latent, input_damping(targets.recipe), team, weakest_first=True)
-            solution.left = round_int4(left, metric, dtype, team)
+            solution.left = round_groups(left, own, metric, dtype, team)
 
 
 def solve(
     targets: Targets, statistics: Statistics, bases: dict[Projection, Tensor], members: list[Projection]
 ) -> list[Solution]:
-    rounding, solutions, inners = targets.task.encoding.rounding == "int4", [], {}
+    choices, solutions, inners = targets.task.choices, [], {}
     for member in members:
-        if targets.task.choices[member.name].rank is None:
+        rounding = bool(choices[member.name].bits)
+        if choices[member.name].rank is None:
             solutions.append(Solution(member, targets.target(member)))
             continue
         inner = _inner(targets, member)
@@ -106,19 +116,25 @@ def solve(
             solutions.append(_exactly(targets, statistics, member, inner, rounding))
         if rounding:
             inners[member] = inner
-    if rounding and solutions:
-        _round(targets, solutions, inners)
+    if rounded := [solution for solution in solutions if choices[solution.member.name].bits]:
+        _round(targets, rounded, inners)
     return solutions
 
 
-def encode(encoder: Encoder, solution: Solution, corrected: bool) -> Fitted:
+def encode(encoder: Encoder, targets: Targets, solution: Solution) -> Fitted:
     member, left, right = solution.member, solution.left, solution.right
-    if isinstance(right, Int4) and isinstance(left, Int4):
-        fitted = encoder.low_rank(member, encoder.int4_part(left), encoder.int4_part(right), len(right.codes))
-    elif isinstance(right, Int4):
-        return encoder.form(member, {"form": "dense"}, {"matrix": encoder.int4_part(right)})
+    bits = targets.task.choices[member.name].bits
+    if isinstance(right, Rounded) and isinstance(left, Rounded):
+        fitted = encoder.low_rank(
+            member, integer_part(left, bits), integer_part(right, bits), len(right.codes)
+        )
+    elif isinstance(right, Rounded):
+        fitted = encoder.form(member, {"form": "dense"}, {"matrix": integer_part(right, bits)})
     elif isinstance(left, Tensor):
         fitted = encoder.factored(member, left, right)
     else:
-        return encoder.dense(member, right, changed=corrected)
-    return fitted.noting(member.name, **solution.notes)
+        fitted = encoder.dense(member, right, changed=targets.differs(member))
+    notes = (
+        {member.name: solution.notes | {"first_damping": targets.damping.strength}} if solution.notes else {}
+    )
+    return fitted | Fitted(Weights(targets.narrowed_bias(member), {}), notes)

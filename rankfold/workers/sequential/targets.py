@@ -1,5 +1,6 @@
 """From a group's reduced moments to what is fitted, and the metric that it is fitted under."""
 
+from dataclasses import replace
 from functools import cached_property
 
 import torch
@@ -8,12 +9,14 @@ from torch import Tensor
 from rankfold.methods.metric import Damping, Gram, Metric
 from rankfold.methods.products import linear
 from rankfold.methods.team import Team, by_rows
-from rankfold.models.checkpoint import Weights
+from rankfold.models.checkpoint import Tensors, Weights
 from rankfold.models.structure import Group, Projection
 from rankfold.workers.finite import is_finite, require_all
 from rankfold.workers.statistics import input_damping, solve_dtype
 from rankfold.workers.sums import Sums
 from rankfold.workers.task import LayerTask
+
+_STRONGEST_RIDGE = 1.0
 
 
 class Targets:
@@ -23,21 +26,26 @@ class Targets:
         self.task, self.recipe, self.group, self.team = task, task.recipe, group, team
         self.what, self.dtype = f"{group.name} in layer {task.index}", solve_dtype(task.recipe)
         self._source, self._sums = source, sums
+        self._columns = task.columns(group, sums.flat.device)
+        self._width = group.n if self._columns is None else len(self._columns)
+        # With few tokens for each input, a fit follows the calibration text's accidents.
+        scarcity = min(_STRONGEST_RIDGE, self.recipe.ridge_per_width * self._width / task.tokens)
+        self.damping = replace(input_damping(self.recipe), strength=max(self.recipe.input_damping, scarcity))
         require_all([is_finite(sums.flat)], f"a moment of {self.what}")
         self._count = float(sums["weight"]) or 1.0
 
     def _gram(self, sums: Tensor) -> Gram:
-        return Gram.packed(sums, self.group.n, self._count, self.dtype)
+        return Gram.packed(sums, self._width, self._count, self.dtype)
 
     def damped(self, damping: Damping) -> Metric:
         """R_s, or for the attention output its mix with the teacher's (FTC, appendix B.5)."""
         R = self._sums["R"]
         gram = self._gram(R.lerp(self._sums["R_t"], self.recipe.anchor) if "R_t" in self._sums else R)
-        return Metric.of(gram, damping, self.team, weakest_first=self.task.encoding.rounding == "int4")
+        return Metric.of(gram, damping, self.team, weakest_first=bool(self.task.encoding.widths))
 
     @cached_property
     def metric(self) -> Metric:
-        return self.damped(input_damping(self.recipe))
+        return self.damped(self.damping)
 
     def _corrected(self, base: Tensor, cross: Tensor) -> Tensor:
         """base + strength · E[e x_sᵀ] (R_s + ridge)⁻¹, which adds the map of the student's input that best
@@ -47,12 +55,13 @@ class Targets:
             metric = self.metric
         else:
             # Rounding leaves a float32 Gram matrix indefinite by a share of its diagonal, which can exceed μ.
-            damping = input_damping(self.recipe) if mu is None else Damping(1e-6, per_channel=True, least=mu)
+            damping = self.damping if mu is None else Damping(1e-6, per_channel=True, least=mu)
             metric = Metric.of(self._gram(self._sums["R"]), damping, self.team)
         strength = self.recipe.correction_strength / self._count
 
         def correct(own_base: Tensor, own_cross: Tensor) -> Tensor:
-            return metric.solve(own_cross.to(self.dtype)).mul_(strength).add_(own_base)
+            kept = own_base if self._columns is None else own_base.index_select(1, self._columns)
+            return metric.solve(own_cross.to(self.dtype)).mul_(strength).add_(kept)
 
         return by_rows(self.team, correct, base, cross)
 
@@ -63,8 +72,14 @@ class Targets:
         return self._corrected(identity, self._sums["shift"]) if "shift" in self._sums else identity
 
     def source(self, member: Projection) -> Tensor:
-        """W, in its stored dtype."""
-        return member.weight(self._source.tensors)
+        """The kept rows of W, in its stored dtype."""
+        return self.task.choices[member.name].kept_rows(member.weight(self._source.tensors))
+
+    def narrowed_bias(self, member: Projection) -> Tensors:
+        """Empty where the source's bias still serves."""
+        choice, name = self.task.choices[member.name], f"{member.name}.bias"
+        unchanged = choice.rows is None or name not in self._source.tensors
+        return {} if unchanged else {name: choice.kept_rows(self._source.tensors[name])}
 
     def source_times(self, member: Projection, matrix: Tensor) -> Tensor:
         return by_rows(self.team, lambda rows: linear(rows.to(self.dtype), matrix.T), self.source(member))

@@ -11,7 +11,7 @@ from rankfold.models.checkpoint import Tensors
 from rankfold.models.structure import Group, Projection
 from rankfold.workers.stages import sweep
 from rankfold.workers.stages.sweep import GradientKind
-from rankfold.workers.statistics import is_wide, statistics_shapes
+from rankfold.workers.statistics import is_curvature, is_wide, statistics_shapes
 from rankfold.workers.sums import Sums, weighted
 from rankfold.workers.task import LayerTask
 from rankfold.workers.worker import Batch, Worker
@@ -60,7 +60,7 @@ class StatisticsObserver:
         return [side[member.name] for _, member in self.members for side in (self.outputs, self.inputs)]
 
     def add_gradients(self, kind: GradientKind, gradients: Sequence[Tensor]) -> None:
-        curvature = kind == "probe" or self.recipe.output_metric == "label"
+        curvature = is_curvature(kind, self.recipe)
         flat = [gradient.flatten(0, -2) for gradient in gradients]
         for (group, member), g, pulled_back in zip(self.members, flat[::2], flat[1::2], strict=True):
             sums, wide = self.sums[group.name], is_wide(member, self.recipe)

@@ -54,7 +54,7 @@ def _solve_group(
             solutions = solve(targets, statistics, group_bases, list(group.members))
     else:
         solutions = solve(targets, statistics, {}, own)
-    fits = (encode(encoder, one, targets.differs(one.member)) for one in solutions if one.member in own)
+    fits = (encode(encoder, targets, one) for one in solutions if one.member in own)
     return reduce(or_, fits, Fitted()), solutions
 
 

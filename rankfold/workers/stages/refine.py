@@ -64,7 +64,7 @@ def _optimizers(
     )
     wide, sigma = is_wide(member, task.recipe), float(solution.last_sigma)
     if task.recipe.output_metric != "none" and not wide:
-        diagonal = statistics.damped_output_diagonal(member)
+        diagonal = task.choices[member.name].kept_rows(statistics.damped_output_diagonal(member))
     own = rows_of(worker.group if task.recipe.keeps_basis else ALONE, len(solution.right))
     left = WhitenedFactor(
         solution.left.T[own], statistics.near(member) if wide else Metric(), sigma, diagonal
@@ -103,7 +103,8 @@ def _descend(
     worker, task, shapes = streams.worker, streams.task, Shapes()
     ranks = {member: task.choices[member.name].rank or 0 for member in groups}
     for member, rank in ranks.items():
-        shapes |= dict(zip(_names(member), [(member.m, rank), (rank, member.n)], strict=True))
+        m, n = task.choices[member.name].shape(member)
+        shapes |= dict(zip(_names(member), [(m, rank), (rank, n)], strict=True))
     factors, gradients = Sums(shapes, worker.device), Sums(shapes, worker.device)
     held = [
         (_names(s.member), *_optimizers(worker, task, groups[s.member], s))
@@ -119,7 +120,10 @@ def _descend(
         worker.group.all_reduce(factors.flat)
 
     gather((left.start, right.start) for _, _, left, right in held)
-    forms = {member.name: {"form": "low-rank", "rank": rank} for member, rank in ranks.items()}
+    forms = {
+        member.name: {"form": "low-rank", "rank": rank} | task.choices[member.name].narrowing
+        for member, rank in ranks.items()
+    }
     student = streams.build(Fitted(Weights({name: value.clone() for name, value in factors.items()}, forms)))
     parameters = {name: student.get_parameter(name).requires_grad_() for name in factors}
     for step, sequences in enumerate(_schedule(task, worker.shape[1])):

@@ -98,7 +98,14 @@ def _logit_gradients(
         yield from probes.full_probes(logits, bits)
 
 
-def start_gradients(worker: Worker, depth: int, kinds: list[GradientKind], recipe: Recipe, seed: int) -> None:
+def start_gradients(
+    worker: Worker,
+    depth: int,
+    kinds: list[GradientKind],
+    recipe: Recipe,
+    seed: int,
+    observer: Observer | None = None,
+) -> None:
     """Turns the last hidden state into each kind's gradient at it. Logits are formed in slices."""
     worker.model.load_outer(worker.reader.take().tensors)
     random_probes = 0 if recipe.probes == "exact" else kinds.count("probe")
@@ -117,9 +124,15 @@ def start_gradients(worker: Worker, depth: int, kinds: list[GradientKind], recip
                 for kind, seed_gradient in enumerate(
                     _logit_gradients(logits.detach(), labels, row_bits, kinds, recipe)
                 ):
-                    (gradients[kind, row, rows],) = torch.autograd.grad(
-                        logits, final, seed_gradient, retain_graph=True
+                    wanted = [final, *(observer.watched() if observer else ())]
+                    gradients[kind, row, rows], *observed = torch.autograd.grad(
+                        logits, wanted, seed_gradient, retain_graph=True
                     )
+                    if observer:
+                        observer.add_gradients(kinds[kind], observed)
+                    del wanted, observed
+        if observer:
+            observer.finish_batch(batch)
         for kind, gradient in enumerate(gradients):
             worker.cache.put(("gradient", kind, batch.sequences), gradient.clone())
     worker.model.load_outer({})

@@ -1,4 +1,4 @@
-"""4-bit groups, rounded with error feedback under the input metric, as in GPTQ."""
+"""Groups of 2- to 8-bit integers, rounded with error feedback under the input metric, as in GPTQ."""
 
 from dataclasses import dataclass
 
@@ -8,11 +8,10 @@ from torch import Tensor
 from rankfold.methods.metric import Metric
 from rankfold.methods.products import linear
 from rankfold.methods.round_block import round_block
-from rankfold.methods.sizes import INT4_GROUP
+from rankfold.methods.sizes import GROUP
 from rankfold.methods.team import ALONE, Team, gather_rows, rows_of
 
-_TOP = 15
-_CLIPS = (1.0, 0.95, 0.9, 0.85, 0.8, 0.75)
+_CLIPS = 6  # ranges that are tried for each group, from its whole one down
 # Columns whose errors reach each other one by one. The others' arrive in one product.
 _BLOCK = {"cpu": 32, "cuda": 128}
 # Values whose grids are chosen at once: within a CPU's cache, or a small part of a GPU's memory.
@@ -20,37 +19,48 @@ _GRID_VALUES = {"cpu": 1 << 17, "cuda": 1 << 26}
 
 
 @dataclass(frozen=True)
-class Int4:
+class Rounded:
     codes: Tensor  # uint8 [m, n]
     scales: Tensor  # [m, groups]
     zeros: Tensor  # uint8 [m, groups]
 
     def dense(self) -> Tensor:
         """In float32, which holds every value of a 16-bit scale's grid exactly."""
-        group = torch.arange(self.codes.shape[1], device=self.codes.device) // INT4_GROUP
+        group = torch.arange(self.codes.shape[1], device=self.codes.device) // GROUP
         return (
             self.codes.float()
             .sub_(self.zeros.index_select(1, group))
             .mul_(self.scales.index_select(1, group))
         )
 
-    def split(self, heights: list[int]) -> list["Int4"]:
+    def split(self, heights: list[int]) -> list["Rounded"]:
         parts = (tensor.split(heights) for tensor in (self.codes, self.scales, self.zeros))
-        return [Int4(*own) for own in zip(*parts, strict=True)]
+        return [Rounded(*own) for own in zip(*parts, strict=True)]
 
 
-def _grids(W: Tensor, importance: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def in_groups(values: Tensor) -> Tensor:
+    """[..., n] as [..., groups, GROUP], with zeros at the end."""
+    missing = -values.shape[-1] % GROUP
+    return (torch.nn.functional.pad(values, (0, missing)) if missing else values).unflatten(-1, (-1, GROUP))
+
+
+def ends(groups: Tensor) -> tuple[Tensor, Tensor]:
+    """The lowest and the highest value of each group's range, which always holds zero."""
+    return groups.amin(-1, keepdim=True).clamp_max(0), groups.amax(-1, keepdim=True).clamp_min(0)
+
+
+def _grids(W: Tensor, top: Tensor, importance: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """Each group's scale and zero point: the clipping with the least weighted rounding error."""
-    padding = (0, -W.shape[1] % INT4_GROUP)
-    groups = torch.nn.functional.pad(W, padding).unflatten(1, (-1, INT4_GROUP))
-    weights = torch.nn.functional.pad(importance, padding).view(-1, INT4_GROUP)
-    low, high = groups.amin(2, keepdim=True).clamp_max(0), groups.amax(2, keepdim=True).clamp_min(0)
+    groups, weights, top = in_groups(W), in_groups(importance), top[:, None, None]
+    low, high = ends(groups)
+    deepest = (4 / (top + 1)).clamp_max(0.6)  # the coarser the grid, the more it gains from clipping
     smallest = torch.finfo(dtype).tiny * torch.finfo(dtype).eps
     trials = []
-    for clip in _CLIPS:
-        scales = (clip * (high - low) / _TOP).clamp_min(max(smallest, 1e-30)).to(dtype).float()
-        zeros = ((_TOP - (high + low) / scales) / 2).round().clamp(0, _TOP)
-        rounded = (groups / scales).round_().clamp_(-zeros, _TOP - zeros).mul_(scales)
+    for trial in range(_CLIPS):
+        clip = 1 - deepest * trial / (_CLIPS - 1)
+        scales = (clip * (high - low) / top).clamp_min(max(smallest, 1e-30)).to(dtype).float()
+        zeros = ((top - (high + low) / scales) / 2).round().clamp_min(0).minimum(top)
+        rounded = (groups / scales).round_().clamp_(-zeros, top - zeros).mul_(scales)
         trials.append(
             torch.stack([rounded.sub_(groups).square_().mul_(weights).sum(2), scales[..., 0], zeros[..., 0]])
         )
@@ -59,38 +69,43 @@ def _grids(W: Tensor, importance: Tensor, dtype: torch.dtype) -> tuple[Tensor, T
     return scales.gather(0, best)[0], zeros.gather(0, best)[0]
 
 
-def _round_rows(W: Tensor, metric: Metric, dtype: torch.dtype) -> Int4:
+def _round_rows(W: Tensor, top: Tensor, metric: Metric, dtype: torch.dtype) -> Rounded:
+    """`top` is each row's highest code."""
     assert metric.order is not None and metric.diagonal is not None
     order, block, importance = metric.order, _BLOCK[W.device.type], metric.diagonal.float()
-    parts = W.split(max(1, _GRID_VALUES[W.device.type] // W.shape[1]))
-    scales, zeros = map(
-        torch.cat, zip(*(_grids(part.float(), importance, dtype) for part in parts), strict=True)
-    )
-    groups, steps, lowest = order // INT4_GROUP, scales.T.contiguous(), -zeros.T.contiguous()
+    height = max(1, _GRID_VALUES[W.device.type] // W.shape[1])
+    parts = zip(W.split(height), top.split(height), strict=True)
+    found = (_grids(rows.float(), tops, importance, dtype) for rows, tops in parts)
+    scales, zeros = map(torch.cat, zip(*found, strict=True))
+    groups, steps, lowest = order // GROUP, scales.T.contiguous(), -zeros.T.contiguous()
     errors = W.T.index_select(0, order).float()  # a column of W until it is rounded, then its error
     codes = torch.empty_like(errors, dtype=torch.uint8)
-    for columns, top, below in reversed(list(metric.blocks())):
-        pivots, own = top.diagonal(), errors[columns]
-        feedback = (top / pivots).tril_(-1).float()
+    for columns, square, below in reversed(list(metric.blocks())):
+        pivots, own = square.diagonal(), errors[columns]
+        feedback = (square / pivots).tril_(-1).float()
         aims = linear((below / pivots).float().T, errors[columns.stop :].T).add_(own)
         grids = steps[groups[columns]], lowest[groups[columns]]
         for start in reversed(range(0, len(own), block)):
             part = slice(start, start + block)
-            round_block(aims[part], own[part], grids[0][part], grids[1][part], feedback[part, part], _TOP)
+            round_block(aims[part], own[part], grids[0][part], grids[1][part], feedback[part, part], top)
             aims[:start].addmm_(feedback[part, :start].T, own[part])
         codes[order[columns]] = aims.sub_(grids[1]).to(torch.uint8)
-    return Int4(codes.T.contiguous(), scales.to(dtype), zeros.to(torch.uint8))
+    return Rounded(codes.T.contiguous(), scales.to(dtype), zeros.to(torch.uint8))
 
 
-def round_int4(W: Tensor, metric: Metric, dtype: torch.dtype, team: Team = ALONE) -> Int4:
+def round_groups(
+    W: Tensor, bits: Tensor | int, metric: Metric, dtype: torch.dtype, team: Team = ALONE
+) -> Rounded:
     """Rounds W's columns one by one, strongest input first, each toward what offsets the errors so far.
 
     `metric` is factorised with its weakest channel first. Under R = LLᵀ the loss is ‖(W − Q)L‖². Column j of
     (W − Q)L involves only the columns from j on, so going from the last to the first, column j aims at
-    w_j + Σ_{k>j} (w_k − q_k) L_kj / L_jj. No inverse is needed, and no row needs another.
+    w_j + Σ_{k>j} (w_k − q_k) L_kj / L_jj. No inverse is needed, and no row needs another, so each may have
+    its own `bits`.
     """
-    own = _round_rows(W[rows_of(team, len(W))], metric, dtype)
-    return Int4(*(gather_rows(team, part, len(W)) for part in (own.codes, own.scales, own.zeros)))
+    rows, top = rows_of(team, len(W)), (torch.zeros(len(W), device=W.device) + bits).exp2().round() - 1
+    own = _round_rows(W[rows], top[rows], metric, dtype)
+    return Rounded(*(gather_rows(team, part, len(W)) for part in (own.codes, own.scales, own.zeros)))
 
 
 def even_out(right: Tensor, seed: int) -> Tensor:

@@ -1,0 +1,52 @@
+"""What each way of shrinking a matrix is predicted to cost, in nats of KL a token.
+
+An error Δ of a matrix costs ½ tr(C Δ R Δᵀ). docs/methods.md holds these predictions against measured KL.
+"""
+
+import torch
+from torch import Tensor
+
+from rankfold.methods.allocation import Ladder, tail_sums
+from rankfold.methods.metric import Metric
+from rankfold.methods.rounding import ends, in_groups
+
+# Where only R's diagonal is stored, a share of it stands in for the pivots. These are SmolLM2-135M's medians.
+ATTENTION_PIVOTS, MLP_PIVOTS = 0.3, 0.45
+# Measured KL over the formula's, by bit width, on the scale where truncation's is 1.
+_MEASURED = torch.tensor([0, 0, 3.2, 1.8, 1.8, 1.8, 1.8, 1.8, 1.8], dtype=torch.float64)
+# Rounding both factors of rank r has a price of about this times (Σσ)² / r.
+_FACTORS = 2.0
+
+
+def squared_ranges(W: Tensor) -> Tensor:
+    """[m, groups]."""
+    low, high = ends(in_groups(W))
+    return (high.float() - low.float()).square_()[..., 0]
+
+
+def pivots_of(metric: Metric) -> Tensor:
+    """D of R = LDLᵀ, by channel: what error feedback leaves of each one's weight in the loss."""
+    assert metric.order is not None
+    pivots = torch.cat([square.diagonal() for _, square, _ in metric.blocks()]).square()
+    return pivots[metric.order.argsort()]
+
+
+def rounding_price(ranges: Tensor, pivots: Tensor) -> Tensor:
+    """Σ_ij C_ii D_j step_ij² / 24 if a group's whole range were one step. `ranges` is Σ_i C_ii range_ig²."""
+    return (ranges.double() * in_groups(pivots.double()).sum(1)).sum() / 24
+
+
+def channel_costs(input_diagonal: Tensor, through_columns: Tensor) -> Tensor:
+    """Of dropping each input channel with nothing in its place. `through_columns` is w_jᵀ C w_j."""
+    return input_diagonal * through_columns / 2
+
+
+def ladder_costs(ladder: Ladder, sigma: Tensor, price: float = 0) -> Tensor:
+    """Of each rung. Dropping a component costs σ²/2, and rounding the price over the square of its steps."""
+    leading = sigma.cumsum(0)[ladder.ranks - 1]
+    prices = torch.where(ladder.ranks < len(sigma), _FACTORS * leading**2 / ladder.ranks, price)
+    return tail_sums(sigma**2 / 2, ladder.ranks) + rounding_costs(prices, ladder.bits)
+
+
+def rounding_costs(price: Tensor | float, bits: Tensor) -> Tensor:
+    return price * _MEASURED[bits] / (2**bits - 1).clamp_min(1) ** 2
