@@ -6,13 +6,14 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from rankfold.config.job import Job
     from rankfold.coordinator.pipeline import run
-    from rankfold.errors import InputError, RankfoldError
+    from rankfold.errors import GateError, InputError, RankfoldError
     from rankfold.models.loading import load
     from rankfold.planning.forecasting import forecast as plan
 
-__all__ = ["InputError", "Job", "RankfoldError", "load", "plan", "run"]
+__all__ = ["GateError", "InputError", "Job", "RankfoldError", "load", "plan", "run"]
 
 _HOMES = {
+    "GateError": "errors:GateError",
     "InputError": "errors:InputError",
     "Job": "config.job:Job",
     "RankfoldError": "errors:RankfoldError",

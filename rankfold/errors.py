@@ -1,6 +1,8 @@
 """Failures that are told to the user in words, without a traceback, and text that is safe to show."""
 
 import re
+from collections.abc import Sequence
+from typing import Any
 
 # Control characters but for the tab and the line break, and the marks that reverse the direction of text.
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -36,6 +38,14 @@ class InputError(RankfoldError):
     """The job, the model or the data is unusable as given. The message names the remedy."""
 
     exit_status = 2
+
+
+class GateError(RankfoldError):
+    """The job finished, but an output is worse than `evaluation.max_kl` allows."""
+
+    def __init__(self, message: str, reports: Sequence[Any] = ()) -> None:
+        super().__init__(message)
+        self.reports = list(reports)  # of every output
 
 
 class DamagedArtifactError(RankfoldError):

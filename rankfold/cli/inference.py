@@ -21,44 +21,9 @@ from rankfold.cli.common import (
 )
 from rankfold.errors import InputError, plain
 
-_TEXT_MEASURES = {
-    "perplexity": "perplexity",
-    "reference_perplexity": "of reference",
-    "ratio": "ratio",
-    "accuracy": "accuracy",
-    "reference_accuracy": "of reference",
-    "kl": "KL",
-    "top1_agreement": "top-1 agreement",
-}
-
 
 def _given(**options: Any) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None}
-
-
-def _tables(result: dict[str, Any]) -> list[Any]:
-    from rich.text import Text
-
-    from rankfold.reporting.terminal import table
-
-    parts: list[Any] = [Text(result["model"], style="bold")] if "model" in result else []
-    if result["perplexity"]:
-        keys = [key for key in _TEXT_MEASURES if key in result]
-        rows = []
-        for name in result["perplexity"]:
-            for label, suffix in ((name, ""), ("  standard error", "_stderr")):
-                values = [result.get(key + suffix, {}).get(name) for key in keys]
-                if any(value is not None for value in values):
-                    rows.append([label, *("" if value is None else f"{value:.4f}" for value in values)])
-        parts.append(table(["data", *(_TEXT_MEASURES[key] for key in keys)], rows))
-    rows = []
-    for task, metrics in result.get("tasks", {}).items():
-        for key, value in metrics.items():
-            metric, comma, kind = key.partition(",")
-            if not metric.endswith("_stderr"):
-                error = metrics.get(f"{metric}_stderr{comma}{kind}")
-                rows.append([task, key, f"{value:.4f}", "" if error is None else f"{error:.4f}"])
-    return parts + ([table(["task", "metric", "value", "stderr"], rows)] if rows else [])
 
 
 def evaluate(
@@ -71,13 +36,16 @@ def evaluate(
         int | None, typer.Option(min=1, help="Score the first N windows. Default: all.")
     ] = None,
     reference: Annotated[
-        str | None, typer.Option(help="A model to compare with: adds KL and top-1 agreement.")
+        str | None, typer.Option(help="A model to compare with: adds KL, and its task scores.")
     ] = None,
     tasks: Annotated[
         list[str] | None, typer.Option(help="lm-evaluation-harness tasks or task files, with commas between.")
     ] = None,
     task_data: Annotated[Path | None, typer.Option(help="Read the tasks' items from this folder.")] = None,
     limit: Annotated[int | None, typer.Option(min=1, help="Score the first N items of each task.")] = None,
+    chat: Annotated[
+        bool | None, typer.Option(help="Ask tasks through the chat template. Default: where there is one.")
+    ] = None,
     workers: Workers = None,
     address: Address = None,
     device: Device = None,
@@ -89,13 +57,15 @@ def evaluate(
     with reported():
         from rankfold.config.job import Cluster
         from rankfold.config.job_file import checked, load_job
+        from rankfold.config.sources import Evaluation
 
         names = [name.strip() for group in tasks or () for name in group.split(",") if name.strip()]
-        if not names and (task_data or limit):
-            raise InputError("--task-data and --limit apply to tasks; give --tasks, or --samples for text")
         placing = _given(workers=workers, address=address, device=device, memory=memory)
         cluster, sizes = checked(Cluster, placing), _given(length=length, samples=samples)
-        job, text = None, list[Any](data or ())
+        asking = _given(
+            tasks=names or None, task_data=task_data and str(task_data), task_limit=limit, chat=chat
+        )
+        job, text, stated = None, list[Any](data or ()), {}
         if model.endswith((".yaml", ".yml")):
             fields = load_job(model).model_dump()
             fields["cluster"] |= placing
@@ -105,21 +75,26 @@ def evaluate(
             trust_remote_code = job.trust_remote_code
             if job.evaluation:
                 text, samples = text or job.evaluation.sources, job.evaluation.samples
+                stated = job.evaluation.model_dump(include={"tasks", "task_data", "task_limit", "chat"})
             length = length or (job.evaluation and job.evaluation.length) or job.calibration.length
+        if asking and not (names or stated.get("tasks")):
+            raise InputError(
+                "--task-data, --limit and --no-chat apply to tasks; give --tasks, or --samples for text"
+            )
+        evaluation = checked(Evaluation, stated | asking)
         if not (text or (job and job.evaluation)):
-            if reference or sizes:
-                raise InputError("--reference, --length and --samples apply to text; give --data")
+            if sizes:
+                raise InputError("--length and --samples apply to text; give --data")
             if not names:
                 raise InputError("nothing to measure; give --data FILE, --tasks NAME, or both")
 
         import_libraries()
-        from rich.console import Group
-
         from rankfold.coordinator.eval_command import EvalRequest, score_checkpoint, score_job
         from rankfold.inference.model_handle import ModelHandle
         from rankfold.inference.tasks import Tasks
+        from rankfold.reporting.eval_summary import summarise_eval
 
-        loaded = Tasks(names, task_data and task_data.expanduser(), limit) if names else None
+        loaded = Tasks.of(evaluation)
         other = ModelHandle(reference, trust_remote_code) if reference else None
         request = EvalRequest(text, length, samples, other, loaded)
         results = (
@@ -128,8 +103,7 @@ def evaluate(
             else [score_checkpoint(ModelHandle(model, trust_remote_code), request, cluster)]
         )
         several = job is not None and job.outputs != [job.output]
-        tables = Group(*(part for result in results for part in _tables(result)))
-        show(as_json, results if several else results[0], tables)
+        show(as_json, results if several else results[0], *map(summarise_eval, results))
 
 
 def generate(

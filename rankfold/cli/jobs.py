@@ -1,9 +1,11 @@
 """Commands that take a job."""
 
+from typing import Any
+
 import typer
 
 from rankfold.cli.common import AsJson, JobFile, Overrides, import_libraries, reported, show
-from rankfold.errors import displayable
+from rankfold.errors import GateError, displayable
 
 
 def run(job_file: JobFile, overrides: Overrides = None, as_json: AsJson = False) -> None:
@@ -17,8 +19,14 @@ def run(job_file: JobFile, overrides: Overrides = None, as_json: AsJson = False)
         from rankfold.coordinator import pipeline
         from rankfold.reporting.terminal import summarise
 
-        reports = pipeline.run(job)
-        show(as_json, [report.model_dump() for report in reports], *map(summarise, reports))
+        def tell(reports: list[Any]) -> None:
+            show(as_json, [report.model_dump() for report in reports], *map(summarise, reports))
+
+        try:
+            tell(pipeline.run(job))
+        except GateError as error:
+            tell(error.reports)
+            raise
 
 
 def plan(job_file: JobFile, overrides: Overrides = None, as_json: AsJson = False) -> None:

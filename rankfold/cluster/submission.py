@@ -14,7 +14,7 @@ from rankfold.cluster.jobs_api import JOB_FILE, JobsApi
 from rankfold.config.job import Job
 from rankfold.config.job_file import load_job
 from rankfold.config.paths import relocated
-from rankfold.config.sources import Evaluation
+from rankfold.config.sources import DataSource, Evaluation
 from rankfold.config.units import show_bytes
 from rankfold.errors import InputError, RankfoldError
 from rankfold.storage.locations import is_remote
@@ -44,8 +44,9 @@ def _absolute(path: str) -> str:
 
 def _ship_data(job: Job, folder: Path) -> Job:
     """Copies what is small. Other paths must be the cluster's own."""
-    shipped, room = set(), SHIPPED_BYTES
-    for source in (*job.calibration.sources, *(job.evaluation or Evaluation()).sources):
+    shipped, room, evaluation = set(), SHIPPED_BYTES, job.evaluation or Evaluation()
+    items = [DataSource(path=evaluation.task_data)] if evaluation.task_data else []
+    for source in (*job.calibration.sources, *evaluation.sources, *items):
         if not source.is_local:
             continue
         try:

@@ -76,7 +76,9 @@ def job_schema() -> JsonSchemaValue:
     )
     _retype(sections["Cluster"], {"memory": _BYTES, "device_memory": _BYTES})
     evaluation = sections["Evaluation"]
-    _retype(evaluation, {"data": _one_or_list(evaluation["properties"]["data"]["items"])})
+    _retype(
+        evaluation, {key: _one_or_list(evaluation["properties"][key]["items"]) for key in ("data", "tasks")}
+    )
     schema["oneOf"] = [{"required": [key], "properties": {key: {"not": null}}} for key in ("keep", "size")]
 
     for section in (schema, *sections.values()):

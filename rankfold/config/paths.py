@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from rankfold.config.job import Job
-from rankfold.config.sources import Calibration, DataSource, Evaluation, as_source
+from rankfold.config.sources import Calibration, DataSource, Evaluation, as_source, is_task_file
 
 
 def local_files(job: Job) -> dict[str, list[Path]]:
@@ -37,4 +37,8 @@ def relocated(job: Job, move: Callable[[str], str], images: bool = True) -> dict
         )
         return section.model_dump(mode="json") | {"data": data}
 
-    return {"calibration": dumped(job.calibration), "evaluation": job.evaluation and dumped(job.evaluation)}
+    evaluation = None
+    if own := job.evaluation:
+        tasks = [move(task) if is_task_file(task) else task for task in own.tasks]
+        evaluation = dumped(own) | {"tasks": tasks, "task_data": own.task_data and move(own.task_data)}
+    return {"calibration": dumped(job.calibration), "evaluation": evaluation}

@@ -5,7 +5,7 @@ import glob
 import re
 from functools import cache
 from pathlib import Path
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import (
     AfterValidator,
@@ -16,6 +16,7 @@ from pydantic import (
     Tag,
     ValidationError,
     field_validator,
+    model_validator,
 )
 
 from rankfold.config.section import Count, Natural, Positive, Section, Text
@@ -225,7 +226,16 @@ class Calibration(Section):
         return [WeightedSource(path=item) if isinstance(item, str) else item for item in _listed(self.data)]
 
 
+def is_task_file(task: str) -> bool:
+    return task.endswith((".yaml", ".yml"))
+
+
 class Evaluation(Section):
+    foreign_keys: ClassVar[dict[str, str]] = {
+        "limit": "write `task_limit` for tasks, or `samples` for text",
+        "apply_chat_template": "write `chat`",
+    }
+
     data: Annotated[_Sources, BeforeValidator(_listed)] = Field(
         default=[],
         description="One source or a list, each scored on its own. Default: 32 held-out calibration windows.",
@@ -234,6 +244,28 @@ class Evaluation(Section):
     length: Length | None = Field(
         default=None, description="Tokens in a window. Default: `calibration.length`."
     )
+    tasks: Annotated[list[_Path], BeforeValidator(_listed)] = Field(
+        default=[], description="Tasks of lm-evaluation-harness, or its task files, scored before and after."
+    )
+    task_data: _Path | None = Field(
+        default=None, description="A folder with the tasks' items. Default: they come from the hub."
+    )
+    task_limit: Count | None = Field(
+        default=None, description="The first so many items of each task. Default: all."
+    )
+    chat: bool = Field(
+        default=True, description="Whether tasks go through the chat template, where the model has one."
+    )
+    max_kl: Positive | None = Field(
+        default=None,
+        description="Above this KL on any corpus the job ends with status 1, and keeps its output.",
+    )
+
+    @model_validator(mode="after")
+    def _settings_have_tasks(self) -> Self:
+        if not self.tasks and (self.task_data or self.task_limit):
+            raise ValueError("`task_data` and `task_limit` apply to tasks; name some in `tasks`")
+        return self
 
     @field_validator("data")
     @classmethod

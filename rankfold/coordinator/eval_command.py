@@ -1,6 +1,6 @@
 """Everything that `rankfold eval` measures, of a checkpoint or of a job's outputs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -16,6 +16,7 @@ from rankfold.data.windows import check_vocabulary, window_length
 from rankfold.errors import InputError
 from rankfold.inference.model_handle import ModelHandle, start_engine
 from rankfold.inference.scoring import score
+from rankfold.inference.task_scores import compare
 from rankfold.inference.tasks import Tasks
 from rankfold.planning.plan import Plan
 from rankfold.reporting.documents import read_report
@@ -45,8 +46,6 @@ class EvalRequest:
 
 
 def _check_reference(handle: ModelHandle, reference: ModelHandle, corpora: Corpora) -> None:
-    if not corpora:
-        raise InputError("--reference compares predictions on text; give --data")
     sizes = handle.structure.vocabulary, reference.structure.vocabulary
     if sizes[0] != sizes[1] or handle.tokenizer.get_vocab() != reference.tokenizer.get_vocab():
         raise InputError(
@@ -56,12 +55,46 @@ def _check_reference(handle: ModelHandle, reference: ModelHandle, corpora: Corpo
     window_length("--reference", next(iter(corpora.values())).length, reference.structure)
 
 
+def _flat(figures: Iterable[tuple[str, float, float | None]]) -> dict[str, float]:
+    """From (name, value, error), under the harness's keys: `acc,filter` and `acc_stderr,filter`."""
+    flat: dict[str, float] = {}
+    for name, value, error in figures:
+        metric, comma, kind = name.partition(",")
+        flat |= {name: value} | ({} if error is None else {f"{metric}_stderr{comma}{kind}": error})
+    return flat
+
+
+def _task_measures(
+    engine: Engine, handle: ModelHandle, tasks: Tasks, reference: ModelHandle | None
+) -> dict[str, Any]:
+    sides = {"tasks": tasks.score(engine, handle)}
+    if reference:
+        sides["reference_tasks"] = tasks.score(engine, reference)
+    result: dict[str, Any] = {
+        side: {
+            name: _flat((k, m.value, m.stderr) for k, m in own.metrics.items()) for name, own in found.items()
+        }
+        for side, found in sides.items()
+    }
+    if reference:
+        changes = {name: compare(sides["reference_tasks"][name], own) for name, own in sides["tasks"].items()}
+        result["task_changes"] = {
+            name: _flat((key, score.change, score.change_stderr) for key, score in task.scores.items())
+            for name, task in changes.items()
+        }
+    return result | {
+        "task_items": {n: {"items": own.items, "chat": own.chat} for n, own in sides["tasks"].items()}
+    }
+
+
 def measure(engine: Engine, handle: ModelHandle, request: EvalRequest, corpora: Corpora) -> dict[str, Any]:
-    """Each measure of text maps the corpora to values; `tasks` maps each task to its metrics."""
+    """Each measure of text maps the corpora to values, and each of tasks maps a task to its metrics."""
     own, reference = (engine, handle.checkpoint, handle.structure), request.reference
     result: dict[str, Any] = {"perplexity": {}}
-    if reference:
+    if reference and corpora:
         _check_reference(handle, reference, corpora)
+    if reference and request.tasks:
+        request.tasks.check_comparable(handle, reference)
     if corpora:
         other = (reference.checkpoint, reference.structure) if reference else None
         for name, scores in engine.persist(partial(score, *own, corpora, other)).items():
@@ -69,7 +102,7 @@ def measure(engine: Engine, handle: ModelHandle, request: EvalRequest, corpora: 
                 if isinstance(value, float):
                     result.setdefault(key, {})[name] = value
     if request.tasks:
-        result["tasks"] = request.tasks.score(engine, handle)
+        result |= _task_measures(engine, handle, request.tasks, reference)
     return result
 
 

@@ -10,12 +10,16 @@ from rankfold.cluster.digests import model_key
 from rankfold.coordinator.context import Context
 from rankfold.coordinator.keys import sequences_digest
 from rankfold.data.windows import check_vocabulary, overlap
-from rankfold.errors import InputError
+from rankfold.errors import GateError, InputError
 from rankfold.inference.generation import Prompt, generate
+from rankfold.inference.model_handle import ModelHandle
 from rankfold.inference.scoring import Scores, score
+from rankfold.inference.task_scores import TaskScores, compare
+from rankfold.inference.tasks import Tasks
 from rankfold.models.checkpoint import Checkpoint
-from rankfold.reporting.report import Quality, Sample
+from rankfold.reporting.report import Quality, Report, Sample, TaskQuality
 from rankfold.reporting.samples import clipped, repeats_itself
+from rankfold.reporting.verdict import gate_failure
 from rankfold.storage.hashing import artifact_key
 from rankfold.storage.store import Artifact
 from rankfold.workers.stages.generate import Sampling
@@ -99,11 +103,28 @@ def _samples(context: Context, exported: Checkpoint) -> list[Sample]:
     ]
 
 
-def evaluate(context: Context, output: str) -> tuple[dict[str, Quality], list[Sample]]:
+def score_tasks(context: Context, checkpoint: Checkpoint, tasks: Tasks) -> dict[str, TaskScores]:
+    return tasks.score(context.engine, ModelHandle(checkpoint, context.plan.job.trust_remote_code))
+
+
+def _task_qualities(context: Context, exported: Checkpoint, tasks: Tasks) -> dict[str, TaskQuality]:
+    before, after = (score_tasks(context, own, tasks) for own in (context.plan.checkpoint, exported))
+    return {
+        name: compare(before[name], own) for name, own in after.items() if own.metrics and not own.in_group
+    }
+
+
+def evaluate(context: Context, output: str, report: Report, tasks: Tasks | None) -> None:
+    """Fills in what `report` says of quality."""
     exported = Checkpoint(output, context.plan.job.trust_remote_code)
-    qualities = _qualities(context, exported)
+    report.perplexity = _qualities(context, exported)
+    report.tasks = _task_qualities(context, exported, tasks) if tasks else {}
     try:
-        return qualities, _samples(context, exported)
+        report.samples = _samples(context, exported)
     except InputError as error:
         log.info("the report has no samples: %s", error)
-        return qualities, []
+
+
+def check_gate(reports: list[Report]) -> None:
+    if failures := [f"{report.output}: {why}" for report in reports if (why := gate_failure(report))]:
+        raise GateError(f"evaluation.max_kl: {'; '.join(failures)}. The output is kept", reports)

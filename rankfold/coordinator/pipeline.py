@@ -9,13 +9,14 @@ from rankfold.config.job_file import JobLike, load_job
 from rankfold.coordinator.allocate import allocate
 from rankfold.coordinator.calibrate import calibrate, decompose
 from rankfold.coordinator.context import Context
-from rankfold.coordinator.evaluate import evaluate
+from rankfold.coordinator.evaluate import check_gate, evaluate, score_tasks
 from rankfold.coordinator.export import export, finished_budget, is_exported, refresh_runtime, staged
 from rankfold.coordinator.fit import fit, round_tables
 from rankfold.coordinator.keys import Keys, sequences_digest
 from rankfold.coordinator.own_samples import job_windows
 from rankfold.coordinator.remap import remap
 from rankfold.coordinator.status_writer import status_writer
+from rankfold.inference.tasks import Tasks
 from rankfold.planning import checks
 from rankfold.planning.plan import Budget, Plan
 from rankfold.reporting.documents import read_report, write_documents, write_report
@@ -58,14 +59,14 @@ def _compress(context: Context, budget: Budget, finished: list[Report]) -> None:
         export(context, budget, allocation, staging)
 
 
-def _judge(context: Context, budget: Budget) -> Report:
+def _judge(context: Context, budget: Budget, tasks: Tasks | None) -> Report:
     job, output, seconds = context.plan.job, Output(budget.output), context.engine.progress.seconds
     report = read_report(output)
     report.output, report.size, report.job = budget.output, budget.limit, job.model_dump(mode="json")
-    report.untouched, report.perplexity, report.samples = context.plan.untouched(), {}, []
+    report.untouched, report.perplexity, report.tasks, report.samples = context.plan.untouched(), {}, {}, []
     if context.windows.evaluation:
         with output.folder.on_disk(job.cluster.scratch) as path:
-            report.perplexity, report.samples = evaluate(context, str(path))
+            evaluate(context, str(path), report, tasks)
     # Running a finished job again leaves the times that it took.
     report.seconds = {stage: round(value, 2) for stage, value in seconds.items()} | report.seconds
     seconds.clear()
@@ -79,7 +80,7 @@ def run(job: JobLike) -> list[Report]:
     store, holder = Store(job.store_location), new_holder()
     with ExitStack() as held:
         with progress.timed("plan"):
-            plan = checks.checked_plan(job)
+            plan, tasks = checks.checked_plan(job), Tasks.of(job.evaluation)
             for location in job.output_folders:
                 held.enter_context(Output(location).exclusive(holder))
             if not plan.checkpoint.files:
@@ -89,8 +90,11 @@ def run(job: JobLike) -> list[Report]:
         held.enter_context(status_writer(store, progress))
         engine = held.enter_context(Engine(job.cluster, store, progress))
         context = engine.persist(partial(_prepare, plan, store, engine))
+        if tasks:  # first, so that a task which the model cannot take stops the job before hours of work
+            score_tasks(context, plan.checkpoint, tasks)
         for budget in plan.budgets:
             engine.persist(partial(_compress, context, budget, reports))
-            reports.append(engine.persist(partial(_judge, context, budget)))
+            reports.append(engine.persist(partial(_judge, context, budget, tasks)))
         write_documents(reports, plan.checkpoint)
+        check_gate(reports)
     return reports

@@ -1,6 +1,9 @@
 """The streamed engine as a model of lm-evaluation-harness. It tokenises and truncates as `HFLM` does."""
 
 from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import astuple
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -9,12 +12,16 @@ from lm_eval.api.model import TemplateLM
 from lm_eval.models.utils import handle_stop_sequences, normalize_gen_kwargs, postprocess_generated_text
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
+from rankfold.cluster.digests import model_key
 from rankfold.cluster.engine import Engine
+from rankfold.data.chat import Chat
 from rankfold.data.windows import DEFAULT_LENGTH
 from rankfold.errors import InputError
 from rankfold.inference.generation import Prompt, Stop, generate
 from rankfold.inference.model_handle import ModelHandle
 from rankfold.inference.scoring import likelihoods
+from rankfold.storage.hashing import artifact_key
+from rankfold.storage.store import Artifact
 from rankfold.workers.stages.generate import Sampling
 from rankfold.workers.stages.score import Likelihood
 
@@ -26,7 +33,7 @@ _NEUTRAL = {"num_beams": 1, "repetition_penalty": 1.0, "min_p": 0.0}
 def _sampling(settings: dict[str, Any]) -> Sampling:
     known = {"until", "max_gen_toks", "do_sample", "temperature", "top_k", "top_p"}
     if unknown := [key for key in settings.keys() - known if settings[key] not in (None, _NEUTRAL.get(key))]:
-        raise InputError(f"--tasks: the generation setting `{min(unknown)}` is not supported")
+        raise InputError(f"tasks: the generation setting `{min(unknown)}` is not supported")
     if not settings["do_sample"]:
         return Sampling()
     top_k = max(settings.get("top_k") or 0, 0) or None
@@ -37,9 +44,10 @@ class StreamedLM(TemplateLM):  # type: ignore[misc]
     def __init__(self, engine: Engine, handle: ModelHandle) -> None:
         super().__init__()
         self._engine, self._handle, self.tokenizer = engine, handle, handle.tokenizer
+        self._chat = Chat(self.tokenizer)
         self.max_length = handle.structure.context or DEFAULT_LENGTH
         if self.prefix_token_id is None:
-            raise InputError("--tasks: the harness needs a tokenizer with a BOS or EOS token")
+            raise InputError("tasks: the harness needs a tokenizer with a BOS or EOS token")
         self._prefix = self.tokenizer.decode(self.prefix_token_id)
 
     @property
@@ -50,6 +58,31 @@ class StreamedLM(TemplateLM):  # type: ignore[misc]
     def prefix_token_id(self) -> int:
         bos = self.tokenizer.bos_token_id
         return self.eot_token_id if bos is None else bos
+
+    @property
+    def tokenizer_name(self) -> str:
+        return self._handle.checkpoint.source.name
+
+    def apply_chat_template(
+        self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
+    ) -> str:
+        options = {
+            "add_generation_prompt": add_generation_prompt,
+            "continue_final_message": not add_generation_prompt,
+        }
+        try:
+            return self._chat.render(chat_history, **options)
+        except InputError as error:
+            raise InputError(
+                f"tasks: {error}; to do without it, give --no-chat or `evaluation.chat: false`"
+            ) from None
+
+    def _stored(self, requests: Any, answer: Callable[[], list[Any]]) -> list[Any]:
+        """In a job. The key holds the very tokens, so no change to a task or a template can go unnoticed."""
+        if not (store := self._engine.store):
+            return answer()
+        key = artifact_key("answers", model=model_key(store, self._handle.checkpoint), requests=requests)
+        return store.cached(key, lambda: Artifact(facts={"answers": answer()})).facts["answers"]
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **kwargs: Any) -> list[int]:
         special = not string.startswith(self._prefix) if add_special_tokens is None else add_special_tokens
@@ -62,13 +95,14 @@ class StreamedLM(TemplateLM):  # type: ignore[misc]
         for _, context, continuation in requests:
             if len(continuation) > self.max_length:
                 raise InputError(
-                    f"--tasks: an answer of {len(continuation)} tokens is beyond the model's context of "
+                    f"tasks: an answer of {len(continuation)} tokens is beyond the model's context of "
                     f"{self.max_length}"
                 )
             tokens = (context or [self.prefix_token_id]) + continuation
             cut.append((tuple(tokens[-self.max_length - 1 :]), len(continuation)))
         engine, handle = self._engine, self._handle
-        return engine.persist(lambda: likelihoods(engine, handle.checkpoint, handle.structure, cut))
+        answer = partial(likelihoods, engine, handle.checkpoint, handle.structure, cut)
+        return [(total, greedy) for total, greedy in engine.persist(partial(self._stored, cut, answer))]
 
     def loglikelihood_rolling(self, requests: list[Instance], disable_tqdm: bool = False) -> list[float]:
         texts = [
@@ -101,7 +135,7 @@ class StreamedLM(TemplateLM):  # type: ignore[misc]
             until = handle_stop_sequences(settings["until"], self.tokenizer.eos_token)
             if (room := self.max_length - settings["max_gen_toks"]) < 1:
                 raise InputError(
-                    f"--tasks: {request.task_name} writes {settings['max_gen_toks']} tokens, which leaves "
+                    f"tasks: {request.task_name} writes {settings['max_gen_toks']} tokens, which leaves "
                     f"no room for its prompt in the model's context of {self.max_length}"
                 )
             tokens = self.tok_encode(request.args[0])[-room:] or [self.prefix_token_id]
@@ -109,9 +143,14 @@ class StreamedLM(TemplateLM):  # type: ignore[misc]
 
         handle, texts = self._handle, [""] * len(requests)
         for (sampling, stops), prompts in groups.items():
-            written = generate(
-                self._engine, handle.checkpoint, handle.structure, prompts, sampling, self._stop(stops)
-            )
+            own = self._engine, handle.checkpoint, handle.structure, prompts, sampling, self._stop(stops)
+            asked = [
+                [astuple(prompt) for prompt in prompts],
+                astuple(sampling),
+                stops,
+                sorted(handle.end_tokens),
+            ]
+            written = self._stored(asked, partial(generate, *own))
             for prompt, tokens in zip(prompts, written, strict=True):
                 texts[prompt.number] = postprocess_generated_text(
                     handle.text.decode(tokens), list(stops), None

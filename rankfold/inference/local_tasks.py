@@ -40,16 +40,16 @@ _CLEANED = ("query", "choices", "gold")
 def _file(folder: Path, name: str, train: bool) -> Path:
     files = [p for p in sorted(folder.glob(f"{name}*.jsonl")) if p.name.startswith(f"{name}_train") == train]
     if not files:
-        raise InputError(f"--task-data: {folder} holds no {name}_{'train' if train else 'test'}.jsonl")
+        raise InputError(f"task data: {folder} holds no {name}_{'train' if train else 'test'}.jsonl")
     if len(files) > 1:
-        raise InputError(f"--task-data: both {files[0]} and {files[1].name} could be meant; keep one there")
+        raise InputError(f"task data: both {files[0]} and {files[1].name} could be meant; keep one there")
     return files[0]
 
 
 def _rows(path: Path, schemas: list[tuple[str, ...]]) -> list[Row]:
     """The first row chooses among the schemas."""
     rows = []
-    for place, line in read_lines(path, "--task-data"):
+    for place, line in read_lines(path, "task data"):
         try:
             row = json.loads(line)
         except (ValueError, RecursionError):
@@ -69,9 +69,9 @@ def local_task(name: str, folder: Path) -> dict[str, Any]:
     from lm_eval.tasks._yaml_loader import load_yaml
 
     if name not in LOCAL_TASKS:
-        raise InputError(f"--tasks: --task-data does not cover `{name}`; {suggest(name, LOCAL_TASKS)}")
+        raise InputError(f"tasks: a folder of items cannot serve `{name}`; {suggest(name, LOCAL_TASKS)}")
     if not folder.is_dir():
-        raise InputError(f"--task-data: {folder} is not a folder")
+        raise InputError(f"task data: {folder} is not a folder")
     task = LOCAL_TASKS[name]
     schemas = [task.fields, _CLEANED] if name == "hellaswag" else [task.fields]
     splits = {

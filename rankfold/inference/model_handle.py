@@ -15,8 +15,8 @@ from rankfold.reporting.progress import Progress
 
 
 class ModelHandle:
-    def __init__(self, name: str, trust_remote_code: bool = False) -> None:
-        self.checkpoint = Checkpoint(name, trust_remote_code)
+    def __init__(self, model: str | Checkpoint, trust_remote_code: bool = False) -> None:
+        self.checkpoint = Checkpoint(model, trust_remote_code) if isinstance(model, str) else model
         check_streaming(self.checkpoint.blueprint)
         self.structure = find_structure(self.checkpoint.blueprint)
         self.reader = Reader(self.checkpoint, trust_remote_code)

@@ -3,11 +3,13 @@
 import json
 from typing import Any
 
-from rankfold.reporting.figures import all_rows, errors_sentence, scored_on, size_rows
+from rankfold.reporting.figures import errors_sentence, sections, size_rows
 from rankfold.reporting.public import Origin, public_job, with_public_names
 from rankfold.reporting.rank_map import RankMap
 from rankfold.reporting.rendering import render
 from rankfold.reporting.report import Report
+from rankfold.reporting.serving import serving_commands
+from rankfold.reporting.verdict import verdict_of
 from rankfold.reporting.warnings import untouched_sentence, warnings_of
 
 _LICENCE_FILES = ("licen", "copying", "notice", "use_policy")
@@ -41,8 +43,10 @@ def render_card(
         job=job,
         front_matter=_front_matter(report, origin, sees_images),
         brief=brief,
-        rows=size_rows(report) if brief else all_rows(report),
-        scored_on=scored_on,
+        verdict=verdict_of(report),
+        commands=serving_commands(report, job["output"]),
+        sizes=size_rows(report),
+        sections=[] if brief else sections(report),
         errors=errors_sentence(report),
         kept=RankMap.of(report.matrices).summary(),
         warnings=warnings_of(report),

@@ -59,7 +59,7 @@ def _report_json(report: Report, room: float) -> bytes:
     content = report.model_dump_json(exclude={"samples": True, "perplexity": {"__all__": {"drift"}}}).encode()
     if len(content) > room:
         left_out = "evaluation"
-        content = report.model_dump_json(exclude={"samples", "perplexity"}).encode()
+        content = report.model_dump_json(exclude={"samples", "perplexity", "tasks"}).encode()
     log.warning("`size` leaves no room for the %s in %s; `rankfold run --json` prints all", left_out, REPORT)
     return content
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from rankfold.config.units import show_bytes
-from rankfold.reporting.report import Quality, Report
+from rankfold.reporting.report import Quality, Report, Score, TaskQuality
 
 
 class Row(NamedTuple):
@@ -12,6 +12,14 @@ class Row(NamedTuple):
     before: str
     after: str
     change: str = ""
+
+
+class Section(NamedTuple):
+    """The rows of one corpus or task."""
+
+    name: str
+    note: str
+    rows: list[Row]
 
 
 def size_rows(report: Report) -> list[Row]:
@@ -57,19 +65,41 @@ def quality_rows(quality: Quality) -> Iterator[Row]:
         yield Row("accuracy", f"{before:.1%}", f"{after:.1%}", f"{100 * (after - before):+.1f} pt")
 
 
-def all_rows(report: Report) -> list[Row]:
-    return size_rows(report) + [
-        row._replace(name=f"{row.name}, {corpus}")
-        for corpus, quality in report.perplexity.items()
-        for row in quality_rows(quality)
-    ]
+def _score_row(name: str, score: Score, is_accuracy: bool) -> Row:
+    scale, form = (100, ".1f") if is_accuracy else (1, ".3f")
+
+    def shown(value: float, error: float | None, sign: str = "") -> str:
+        return with_error(scale * value, error and scale * error, sign + form)
+
+    return Row(
+        name + ", %" * is_accuracy,
+        shown(score.dense, score.dense_stderr),
+        shown(score.compressed, score.compressed_stderr),
+        shown(score.change, score.change_stderr, "+"),
+    )
+
+
+def asked_how(items: int | None, chat: bool) -> str:
+    count = "a group of tasks" if items is None else f"{items} item{'s' * (items != 1)}"
+    return count + ", through the chat template" * chat
+
+
+def task_section(name: str, task: TaskQuality) -> Section:
+    rows = [_score_row(metric, score, metric in task.accuracies) for metric, score in task.scores.items()]
+    return Section(name, asked_how(task.items, task.chat), rows)
+
+
+def sections(report: Report) -> list[Section]:
+    corpora = [Section(name, scored_on(own), [*quality_rows(own)]) for name, own in report.perplexity.items()]
+    return corpora + [task_section(name, task) for name, task in report.tasks.items()]
 
 
 def errors_sentence(report: Report) -> str:
     """Empty if no figure has an error."""
-    if all(quality.ratio_stderr is None for quality in report.perplexity.values()):
-        return ""
-    return "± is one standard error, from the spread between windows; the ratio's is paired by window."
+    units = ["windows"] * any(quality.ratio_stderr is not None for quality in report.perplexity.values())
+    scores = (score for task in report.tasks.values() for score in task.scores.values())
+    units += ["items"] * any(score.change_stderr is not None for score in scores)
+    return f"± is one standard error, from the spread between {' or '.join(units)}." if units else ""
 
 
 def budget_label(report: Report) -> str:

@@ -8,6 +8,8 @@ from rankfold.reporting.public import Origin, public_job, with_public_names
 from rankfold.reporting.rank_map import RankMap
 from rankfold.reporting.rendering import render
 from rankfold.reporting.report import Quality, Report
+from rankfold.reporting.serving import serving_commands
+from rankfold.reporting.verdict import verdict_of
 from rankfold.reporting.warnings import guards, untouched_sentence, warnings_of
 
 _LOGARITHMIC_RATIO = 20
@@ -57,7 +59,7 @@ def _budget_charts(budgets: list[Report]) -> tuple[Chart, Chart]:
 
 def render_page(report: Report, budgets: list[Report], origin: Origin, brief: bool = False) -> bytes:
     """`budgets` are the job's finished reports, this one included. A `brief` page has the figures alone."""
-    report = with_public_names(report)
+    report, job = with_public_names(report), public_job(report, origin)
     budgets = sorted(
         map(with_public_names, budgets), key=lambda other: (other.size, other.keep), reverse=True
     )
@@ -67,7 +69,9 @@ def render_page(report: Report, budgets: list[Report], origin: Origin, brief: bo
         budgets=budgets,
         origin=origin,
         brief=brief,
-        job=public_job(report, origin),
+        job=job,
+        verdict=verdict_of(report),
+        commands=serving_commands(report, job["output"]),
         figures=figures,
         warnings=warnings_of(report),
         guards=guards(report),

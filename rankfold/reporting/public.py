@@ -67,8 +67,8 @@ def public_job(report: Report, origin: Origin) -> dict[str, Any]:
     if "keep" in job:
         job["keep"] = report.keep
     for section in (job["calibration"], job.get("evaluation") or {}):
-        if "data" in section:
-            section["data"] = _short_data(section["data"])
+        for key in section.keys() & {"data", "tasks", "task_data"}:
+            section[key] = _short_data(section[key])
     return job
 
 

@@ -1,8 +1,11 @@
 """What a job reports about each checkpoint, as `report.json` holds it."""
 
+import re
 from typing import Any
 
 from pydantic import BaseModel
+
+_ACCURACY = re.compile(r"(^|_)(acc|em|exact_match)($|[_,])")
 
 
 class Sizes(BaseModel):
@@ -57,6 +60,35 @@ class Quality(BaseModel):
         return self.compressed / self.dense
 
 
+class Score(BaseModel):
+    """One metric of a task, with standard errors over its items."""
+
+    dense: float
+    compressed: float
+    dense_stderr: float | None = None
+    compressed_stderr: float | None = None
+    change_stderr: float | None = None  # of compressed − dense; paired by item where the metric is their mean
+
+    @property
+    def change(self) -> float:
+        return self.compressed - self.dense
+
+
+class TaskQuality(BaseModel):
+    items: int | None  # None for a group of tasks
+    chat: bool  # whether the prompts went through the chat template
+    scores: dict[str, Score]
+
+    @property
+    def accuracies(self) -> dict[str, Score]:
+        """The metrics that are a share of right answers."""
+        return {
+            name: score
+            for name, score in self.scores.items()
+            if _ACCURACY.search(name) and max(score.dense, score.compressed) <= 1
+        }
+
+
 class Sample(BaseModel):
     """What each model writes after the same prompt, greedily."""
 
@@ -77,6 +109,7 @@ class Report(BaseModel):
     bytes: Sizes
     untouched: dict[str, int] = {}  # the bytes that are no target, by kind, such as "routed experts"
     perplexity: dict[str, Quality] = {}
+    tasks: dict[str, TaskQuality] = {}
     samples: list[Sample] = []
     predicted_kl: float | None = None
     guards_fired: int

@@ -1,17 +1,22 @@
 """Results as text for a terminal."""
 
 from collections.abc import Sequence
+from itertools import chain
 
+from rich.cells import cell_len
 from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
 from rankfold.config.units import show_bytes, show_seconds
 from rankfold.errors import plain
-from rankfold.reporting.figures import all_rows, errors_sentence
+from rankfold.reporting.figures import Row, Section, errors_sentence, sections, size_rows
 from rankfold.reporting.forecast import Forecast
+from rankfold.reporting.public import with_public_names
 from rankfold.reporting.rank_map import RankMap
 from rankfold.reporting.report import Report
+from rankfold.reporting.serving import serving_commands
+from rankfold.reporting.verdict import verdict_of
 from rankfold.reporting.warnings import untouched_sentence, warnings_of
 
 
@@ -24,22 +29,48 @@ def table(header: list[str], rows: Sequence[Sequence[str]]) -> Table:
     return result
 
 
+def unbroken(line: str, style: str = "") -> Text:
+    """The terminal wraps it, so that a path or a command can be copied whole."""
+    return Text(line, style=style, no_wrap=True, overflow="ignore")
+
+
+def sectioned_table(header: Row, parts: Sequence[Section]) -> RenderableType:
+    """A section's name has a line to itself, so that a long one widens no column."""
+    rows = [[[plain("  " * bool(part.name) + row.name), *row[1:]] for row in part.rows] for part in parts]
+    widths = [max(map(cell_len, column)) for column in zip(header, *chain(*rows), strict=True)]
+
+    def line(cells: Sequence[str]) -> str:
+        gaps = [" " * (width - cell_len(cell)) for width, cell in zip(widths, cells, strict=True)]
+        figures = (gap + cell for gap, cell in zip(gaps[1:], cells[1:], strict=True))
+        return "  ".join([cells[0] + gaps[0], *figures]).rstrip()
+
+    lines = [unbroken(line(header), "bold")]
+    for part, own in zip(parts, rows, strict=True):
+        lines += [unbroken(f"{part.name}: {part.note}" if part.note else part.name)] * bool(part.name)
+        lines += [unbroken(line(cells)) for cells in own]
+    return Group(*lines)
+
+
 def summarise(report: Report) -> RenderableType:
-    found = warnings_of(report)
+    found, verdict = warnings_of(with_public_names(report)), verdict_of(with_public_names(report))
     times = ", ".join(f"{stage} {show_seconds(seconds)}" for stage, seconds in report.seconds.items())
     header, *kept = RankMap.of(report.matrices).summary()
     lines = [
         errors_sentence(report),
         untouched_sentence(report.untouched, report.bytes.model_before),
         f"Time: {times}",
-        f"Report: {report.output.rstrip('/')}/report.html",
         *found.cautions,
     ]
     return Group(
-        Text(f"Wrote {report.output}", style="bold"),
+        Text.assemble((verdict.headline, "bold"), f" {verdict.evidence}".rstrip()),
+        unbroken(f"Wrote {report.output}"),
+        unbroken(f"Report: {report.output.rstrip('/')}/report.html"),
+        *(unbroken(f"Serve: {command}") for command in serving_commands(report, report.output)),
+        Text(),
+        sectioned_table(Row("", "before", "after"), [Section("", "", size_rows(report)), *sections(report)]),
+        Text(),
         table(header, kept),
         Text(),
-        table(["", "before", "after", ""], all_rows(report)),
         *(Text(line) for line in lines if line),
         *(Text(loss, style="bold") for loss in found.losses),
         *([Text("What to try:")] if found.remedies else []),

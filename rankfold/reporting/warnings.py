@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rankfold.config.units import show_bytes
-from rankfold.reporting.report import Matrix, Quality, Report
+from rankfold.reporting.report import Matrix, Quality, Report, Score, TaskQuality
 
 # Much quality is lost at this ratio of perplexities, the KL that equals it, or this fall in accuracy.
 _RATIO = 1.5
@@ -37,14 +37,35 @@ def _loss(quality: Quality) -> str | None:
     return ", and ".join(signs) or None
 
 
+def accuracies(report: Report) -> dict[str, Score]:
+    """Those of the corpora's questions, and those of the tasks."""
+    found = {
+        name: Score(dense=quality.dense_accuracy, compressed=quality.accuracy)
+        for name, quality in report.perplexity.items()
+        if quality.dense_accuracy is not None and quality.accuracy is not None
+    }
+    for name, task in report.tasks.items():
+        found |= {f"{name} ({metric})": score for metric, score in task.accuracies.items()}
+    return found
+
+
+def _task_loss(task: TaskQuality) -> str | None:
+    """A few items can differ by many points, so the fall must also be beyond its noise."""
+    for metric, score in task.accuracies.items():
+        if round(-score.change, 9) >= max(_ACCURACY, 2 * (score.change_stderr or 0)):
+            return f"{metric} fell from {score.dense:.1%} to {score.compressed:.1%}"
+    return None
+
+
 def _losses(report: Report) -> list[str]:
     if not report.perplexity and (report.predicted_kl or 0) >= _KL:
         return [
             f"Much quality may be lost: nothing was measured, but the allocator estimates a KL of "
             f"{report.predicted_kl:.2f} nats a token."
         ]
-    found = {name: _loss(quality) for name, quality in report.perplexity.items()}
-    return [f"Much quality is lost on {name}: {loss}." for name, loss in found.items() if loss]
+    found = [(name, _loss(quality)) for name, quality in report.perplexity.items()]
+    found += [(name, _task_loss(task)) for name, task in report.tasks.items()]
+    return [f"Much quality is lost on {name}: {loss}." for name, loss in found if loss]
 
 
 def _steps_to_auto_precision(report: Report) -> str:
@@ -133,12 +154,15 @@ def guards(report: Report) -> dict[str, dict[str, str]]:
     }
 
 
-def _loops(report: Report) -> Iterator[str]:
-    if count := sum(sample.compressed_repeats and not sample.dense_repeats for sample in report.samples):
-        yield (
-            f"The compressed model repeats itself in {count} of {len(report.samples)} greedy samples, "
-            "where the dense model does not."
-        )
+def loops(report: Report) -> list[str]:
+    if not (
+        count := sum(sample.compressed_repeats and not sample.dense_repeats for sample in report.samples)
+    ):
+        return []
+    return [
+        f"The compressed model repeats itself in {count} of {len(report.samples)} greedy samples, "
+        "where the dense model does not."
+    ]
 
 
 def warnings_of(report: Report) -> Warnings:
@@ -149,7 +173,7 @@ def warnings_of(report: Report) -> Warnings:
         for name, quality in report.perplexity.items()
         if quality.calibration_overlap >= _OVERLAP
     ]
-    return Warnings(losses, remedies if losses else [], [*_loops(report), *overlaps, *guards(report)])
+    return Warnings(losses, remedies if losses else [], [*loops(report), *overlaps, *guards(report)])
 
 
 def untouched_sentence(untouched: dict[str, int], model_bytes: int) -> str:

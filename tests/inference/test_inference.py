@@ -264,6 +264,7 @@ def write_tasks(folder):
 def test_task_scores_equal_the_harness_own(engine, models, tmp_path, monkeypatch):
     from lm_eval import simple_evaluate
     from lm_eval.models.huggingface import HFLM
+    from lm_eval.tasks import TaskManager
 
     handle, whole = models("qwen3")
     monkeypatch.setattr("lm_eval.evaluator.add_env_info", lambda results: None)  # it would run pip
@@ -271,7 +272,8 @@ def test_task_scores_equal_the_harness_own(engine, models, tmp_path, monkeypatch
     tasks, theirs = (Tasks(names, tmp_path, limit=5) for _ in range(2))
     scores = tasks.score(engine, handle)
     model = HFLM(whole, tokenizer=make_tokenizer(), batch_size=2)
-    results = simple_evaluate(model, tasks=list(theirs.loaded["tasks"].values()), limit=5, bootstrap_iters=0)
+    options = {"limit": 5, "bootstrap_iters": 0, "task_manager": TaskManager(include_defaults=False)}
+    results = simple_evaluate(model, tasks=list(theirs.loaded["tasks"].values()), **options)
 
     assert scores.keys() == results["results"].keys()
     for name, metrics in results["results"].items():
@@ -279,7 +281,7 @@ def test_task_scores_equal_the_harness_own(engine, models, tmp_path, monkeypatch
             key[:-5]: v for key, v in metrics.items() if key.endswith(",none") and "stderr" not in key
         }
         assert expected
-        assert {key: scores[name][key] for key in expected} == pytest.approx(expected, rel=1e-4)
+        assert {key: scores[name].metrics[key].value for key in expected} == pytest.approx(expected, rel=1e-4)
     texts = [
         [(item.args[0], *item.resps) for item in t.loaded["tasks"]["writing"].instances]
         for t in (tasks, theirs)

@@ -119,7 +119,7 @@ def test_text_and_tasks_are_scored_together(llama, corpus, tmp_path):
         tmp_path,
     ]
     result = output(*args)
-    assert list(result) == ["perplexity", "tasks"]
+    assert list(result) == ["perplexity", "tasks", "task_items"]
     table = invoke(*args).stdout
     assert f"{result['perplexity'][str(corpus)]:.4f}" in table
     assert f"{result['tasks']['lambada_openai']['perplexity']:.4f}" in table
@@ -140,7 +140,8 @@ def test_text_and_tasks_are_scored_together(llama, corpus, tmp_path):
         ("eval --data {corpus} --memory 100MB", "a worker needs"),
         ("eval --data {corpus} --limit 3", "give --tasks"),
         ("eval --data {corpus} --reference {tmp}/wider", "another vocabulary"),
-        ("eval --tasks piqa --reference {tmp}/wider", "give --data"),
+        ("eval --tasks piqa --samples 2", "give --data"),
+        ("eval --data {corpus} --no-chat", "give --tasks"),
         ("eval --tasks {tmp}/none.yaml", "no task file"),
         ("eval --tasks piqe --task-data {tmp}", "did you mean `piqa`"),
         ("eval --tasks piqa --task-data {tmp}", "needs the fields goal"),

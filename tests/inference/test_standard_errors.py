@@ -24,7 +24,7 @@ WINDOWS = random_tokens(5, 24, 3).long()
 @pytest.fixture(scope="module")
 def other(tmp_path_factory):
     """Of the same shape as `llama`, and with another embedding."""
-    return save_model(tmp_path_factory.mktemp("other"), initializer_range=0.1)
+    return save_model(tmp_path_factory.mktemp("other"), seed=1)
 
 
 @pytest.mark.parametrize("batch_tokens", [24, 1000])
@@ -51,7 +51,7 @@ def test_errors_equal_a_direct_computation(llama, other, monkeypatch, batch_toke
     kl = (log_p.exp() * (log_p - log_q)).sum(-1).mean(1)
     expected = [float(x.mean().exp() * x.std()) / 5**0.5 for x in (loss, dense, loss - dense)]
     found = [five.perplexity_stderr, five.reference_perplexity_stderr, five.ratio_stderr, five.kl_stderr]
-    assert found == pytest.approx([*expected, float(kl.std()) / 5**0.5], rel=1e-3)
+    assert min(found) > 0 and found == pytest.approx([*expected, float(kl.std()) / 5**0.5], rel=1e-3)
     assert [value for key, value in vars(one).items() if key.endswith("_stderr")] == [None] * 4
 
     # A model whose embedding is rounded shares nothing with its source, and still has a drift.
@@ -73,6 +73,7 @@ def test_eval_prints_errors_unless_there_is_one_window(llama, other, corpus):
 
     result = json.loads(run("--samples", "3", "--json"))
     keys = ("perplexity", "reference_perplexity", "ratio", "kl")
-    errors = [f"{result[f'{key}_stderr'][str(corpus)]:.4f}" for key in keys]
-    assert run("--samples", "3").split()[-6:] == ["standard", "error", *errors]
-    assert "error" not in run("--samples", "1")
+    table = run("--samples", "3")
+    for value, error in ([result[name][str(corpus)] for name in (key, f"{key}_stderr")] for key in keys):
+        assert f"{value:.4f} ± {error:.4f}" in table
+    assert "±" not in run("--samples", "1")

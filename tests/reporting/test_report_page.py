@@ -86,8 +86,8 @@ def test_in_the_card_and_the_summary_text_stays_text():
     spans = [span for block in blocks for span in block.children or ()]
     assert not [token for token in blocks + spans if token.type.startswith(("html", "image", "em_"))]
     for name in HOSTILE:
-        assert f"perplexity, {name}" in [span.content for span in spans]
-        assert f"perplexity, {name}" in summary_of(report)
+        assert f"{name}: perplexity" in [span.content for span in spans]
+        assert f"{name}: 32 windows" in summary_of(report)
     (job,) = (yaml.safe_load(block.content) for block in blocks if block.info == "yaml")
     assert Job.model_validate(job).calibration.data == report.job["calibration"]["data"]
 
@@ -99,7 +99,7 @@ def test_no_private_place_is_published():
         "output": "s3://ada-bucket/small",
         "store": "/home/ada/store",
         "calibration": {"data": {"path": "~ada/*.jsonl", "images": "/home/ada/pictures"}},
-        "evaluation": {"data": data},
+        "evaluation": {"data": data, "tasks": "/home/ada/quiz.yaml", "task_data": "~ada/items"},
         "cluster": {"address": "ray://ada-head:10001", "scratch": "/home/ada/tmp"},
     }
     corpora = {"/home/ada/a/web.txt": quality(2), "/home/ada/b/web.txt": quality(calibration_overlap=1)}
