@@ -43,7 +43,8 @@ def model_key(store: Store, checkpoint: Checkpoint) -> str:
     blueprint = checkpoint.blueprint
     code = {name: content.hex() for name, content in blueprint.code.items()}
     weights = [content_digest(store, path) for path in checkpoint.files]
-    return artifact_key("model", config=blueprint.config, code=code, forms=blueprint.forms, weights=weights)
+    config = blueprint.config | ({"quantization_config": q} if (q := blueprint.quantisation) else {})
+    return artifact_key("model", config=config, code=code, forms=blueprint.forms, weights=weights)
 
 
 @lru_cache(4)

@@ -121,7 +121,7 @@ class Job(Section):
         ("ratio", "compression_ratio", "param_ratio", "sparsity"), f"write `keep`, {_KEEP_MEANING}"
     )
 
-    model: PathText = Field(description="A hub id or a folder, with float weights in safetensors files.")
+    model: PathText = Field(description="A hub id or a folder, with weights in safetensors files.")
     revision: Text | None = Field(
         default=None, description="A branch, tag or commit of a hub model. Default: `main`."
     )

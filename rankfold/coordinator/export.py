@@ -152,6 +152,7 @@ def export(context: Context, budget: Budget, allocation: Allocation, staging: St
             targets_budget=budget.size,
             targets_after=sum(matrix.bytes_after for matrix in matrices.values()),
             model_before=plan.model_bytes,
+            quantised_source=checkpoint.quantised_bytes or None,
             model_after=total_size(shards),
             resident=total_size(shards) - plan.carried_bytes + growth,
         ),

@@ -48,11 +48,19 @@ def attention_options(config: PreTrainedConfig) -> dict[str, str]:
     return {"attn_implementation": "eager"} if capped else {}
 
 
+def _take_quantisation(config: dict[str, Any]) -> Any:
+    places = [place for place in (config, config.get("text_config")) if isinstance(place, dict)]
+    keys = ("quantization_config", "compression_config")  # the second is compressed-tensors' earlier name
+    found = [place.pop(key) for place in places for key in keys if place.get(key)]
+    return found[0] if found else None
+
+
 @dataclass(frozen=True)
 class Blueprint:
     config: dict[str, Any]  # of the stock architecture
     code: dict[str, bytes]  # the model's own files, only where the user trusts them
     forms: dict[str, Spec]  # the modules that are compressed already
+    quantisation: Any = None  # the source's `quantization_config`; `config` describes the model in floats
 
     @classmethod
     def read(cls, folder: Path, trust_remote_code: bool) -> "Blueprint":
@@ -87,7 +95,7 @@ class Blueprint:
         if not (own_code and trust_remote_code):
             config.pop("auto_map", None)
         code = {path.name: path.read_bytes() for path in folder.glob("*.py")} if "auto_map" in config else {}
-        return cls(config, code, description["modules"] if description else {})
+        return cls(config, code, description["modules"] if description else {}, _take_quantisation(config))
 
     @property
     def sees(self) -> bool:

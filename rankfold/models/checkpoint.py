@@ -18,9 +18,10 @@ from rankfold.models.blueprint import Blueprint, layer_path
 from rankfold.models.files import ModelFiles
 from rankfold.models.hub import headers_on_hub
 from rankfold.models.names import Names
+from rankfold.models.quantised_formats import QuantisedFormat, float_dtype
 from rankfold.models.runtime.rankfold_forms import Spec, install_forms
 from rankfold.models.runtime.rankfold_tables import table_specs
-from rankfold.models.tensor_files import DTYPES, Header, read_headers
+from rankfold.models.tensor_files import DTYPES, FLOATS, Header, read_headers
 
 Tensors = dict[str, Tensor]
 Item = TypeVar("Item")
@@ -61,15 +62,18 @@ class Checkpoint:
         self.source = ModelFiles(name, revision)
         self.source.refuse_adapter()
         self.blueprint = Blueprint.read(self.source.folder, trust_remote_code)
-        if self.blueprint.config.get("quantization_config"):
-            raise InputError(f"model: {name} is quantised already; start from its float weights")
+        quantised = QuantisedFormat(stated) if (stated := self.blueprint.quantisation) else None
         model = self._skeleton()
         self._check_head(model)
         self.layer_path = layer_path(model)
         self.depth = len(model.get_submodule(self.layer_path))
         self.files = self.source.weight_files() if fetch or self.source.has_weights() else []
-        headers = {key: header for path in self.files for key, header in read_headers(path).items()}
-        self.headers = headers = headers if self.files else self._expected_headers(model)
+        on_disk = {key: header for path in self.files for key, header in read_headers(path).items()}
+        if not self.files and self.source.on_hub:
+            on_disk = headers_on_hub(self.source.name, self.source.commit)
+        # A quantised source's tensors as they are stored. Everywhere else they count as the floats they mean.
+        self.quantised_bytes = sum(header.nbytes for header in on_disk.values()) if quantised else 0
+        self.headers = headers = self._float_headers(model, on_disk, quantised)
         self.names = self._names(model)
         # Such as a multi-token prediction head, which only other tools run. It goes into outputs as it is.
         self.carried = {key: headers[key] for key in self.names.unused if not _REBUILT.search(key)}
@@ -119,14 +123,23 @@ class Checkpoint:
 
     def is_visible(self) -> bool:
         """Whether this machine can read the files that the checkpoint was opened on."""
-        return all(file and file.is_visible() for file in {header.file for header in self.headers.values()})
+        files = {part.file for key, header in self.headers.items() for part in header.parts(key).values()}
+        return all(file and file.is_visible() for file in files)
 
-    def _expected_headers(self, model: PreTrainedModel) -> dict[str, Header]:
-        if self.source.on_hub and (headers := headers_on_hub(self.source.name, self.source.commit)):
-            return headers
-        config = (self.blueprint.config.get("text_config") or {}) | self.blueprint.config
-        stated = getattr(torch, config.get("dtype") or config.get("torch_dtype") or "float32")
-        codes = {dtype: code for code, dtype in DTYPES.items()}
+    def _float_headers(
+        self, model: PreTrainedModel, on_disk: dict[str, Header], quantised: QuantisedFormat | None
+    ) -> dict[str, Header]:
+        if quantised is None:
+            config = (self.blueprint.config.get("text_config") or {}) | self.blueprint.config
+            stated = getattr(torch, config.get("dtype") or config.get("torch_dtype") or "float32")
+            return on_disk if self.files or on_disk else self._expected_headers(model, stated)
+        # The shape of packed integers is in a tensor, which has not been fetched.
+        if not self.files and (not on_disk or any(key.endswith(("_packed", "_g_idx")) for key in on_disk)):
+            return self._expected_headers(model, DTYPES[float_dtype(on_disk)])
+        return quantised.as_floats(on_disk)
+
+    def _expected_headers(self, model: PreTrainedModel, stated: torch.dtype) -> dict[str, Header]:
+        codes = {dtype: code for code, dtype in reversed(DTYPES.items())}
         return {
             name: Header(codes[stated if tensor.is_floating_point() else tensor.dtype], tuple(tensor.shape))
             for name, tensor in model.state_dict().items()
@@ -160,9 +173,11 @@ class Checkpoint:
                     continue
                 raise InputError(f"model: {self.source.name} lacks the tensor {name}; fetch the model again")
             for header in (self.headers[key] for key in parts[name]):
-                dtype = DTYPES.get(header.dtype)
-                if dtype is None or dtype.is_floating_point != tensor.is_floating_point():
-                    raise InputError(f"model: {name} is quantised ({header.dtype}); start from float weights")
+                if header.dtype not in DTYPES or (header.dtype in FLOATS) != tensor.is_floating_point():
+                    raise InputError(
+                        f"model: {name} is quantised ({header.dtype}), and no `quantization_config` in "
+                        "config.json says how; start from float weights"
+                    )
             if len(parts[name]) > 1 and not self.names.converted(name):
                 raise InputError(
                     f"model: its files hold {name} twice, as {' and '.join(parts[name])}; remove one"
@@ -172,10 +187,14 @@ class Checkpoint:
                     f"model: {name} has shape {shape}, but config.json gives {tuple(tensor.shape)}"
                 )
 
+    def _headers_of(self, name: str, rows: range | None) -> dict[str, Header]:
+        keys = self._parts[self.tied.get(name, name)]
+        return {key: self.headers[key].rows(rows) if rows else self.headers[key] for key in keys}
+
     def stored(self, part: Part) -> dict[str, Header]:
         """What the files hold of `part`, under their own keys."""
-        keys = (key for name in part.names for key in self._parts[self.tied.get(name, name)])
-        return {key: self.headers[key].rows(part.rows) if part.rows else self.headers[key] for key in keys}
+        headers = (item for name in part.names for item in self._headers_of(name, part.rows).items())
+        return dict(item for key, header in headers for item in header.parts(key).items())
 
     def _matrix_prefix(self, table: str) -> str:
         """Where a packed table's matrix lies. A tied head has none of its own."""
@@ -193,13 +212,12 @@ class Checkpoint:
 
     def assemble(self, part: Part, stored: Tensors) -> Weights:
         """`part` from the tensors that `stored` names, on whichever device they are."""
-        tensors: Tensors = {}
-        for name in part.names:
-            first = self.tied.get(name, name)
-            if first in self.converted:
-                tensors[name] = self.names.assemble(first, stored)[first]
-            else:
-                tensors[name] = stored[self._parts[first][0]]
+        made: Tensors = {}
+        for first in dict.fromkeys(self.tied.get(name, name) for name in part.names):
+            own = {key: one.made_from(key, stored) for key, one in self._headers_of(first, part.rows).items()}
+            converted = first in self.converted
+            made[first] = self.names.assemble(first, own)[first] if converted else own[self._parts[first][0]]
+        tensors = {name: made[self.tied.get(name, name)] for name in part.names}
         forms = self.blueprint.forms if part.prefix else self._tables_in(part)
         return Weights(
             {name.removeprefix(part.prefix): tensor for name, tensor in tensors.items()},

@@ -6,6 +6,7 @@ safetensors reads only along a tensor's axes and into memory of its own, which c
 import json
 import math
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -25,7 +26,12 @@ DTYPES = {
     "I8": torch.int8,
     "U8": torch.uint8,
     "BOOL": torch.bool,
+    # These occur only as the codes and scales of quantised weights. torch does little with the last one.
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.uint8,
 }
+FLOATS = ("F64", "F32", "F16", "BF16")
 _COPIED_AT_ONCE = 16 << 20
 
 
@@ -76,6 +82,21 @@ class Header:
         self.read_into(buffer)
         return self.view(buffer)
 
+    def pieces(self) -> Iterator[Tensor]:
+        """Its bytes, a bounded number at a time."""
+        for start in range(0, self.nbytes, _COPIED_AT_ONCE):
+            buffer = torch.empty(min(_COPIED_AT_ONCE, self.nbytes - start), dtype=torch.uint8)
+            self.read_into(buffer, start)
+            yield buffer
+
+    def parts(self, key: str) -> dict[str, "Header"]:
+        """What the files hold of the tensor `key`. A quantised one has several parts."""
+        return {key: self}
+
+    def made_from(self, key: str, stored: dict[str, Tensor]) -> Tensor:
+        """The tensor `key`, from the values of its `parts`."""
+        return stored[key]
+
     def rows(self, rows: range) -> "Header":
         size = self.nbytes // self.shape[0]
         shape, offset = (len(rows), *self.shape[1:]), self.offset + rows.start * size
@@ -100,11 +121,9 @@ def copy_tensors(headers: dict[str, Header], path: Path) -> None:
     text += b" " * (-len(text) % 8)
     with path.open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
-        for header in (headers[key] for key in order):
-            for start in range(0, header.nbytes, _COPIED_AT_ONCE):
-                buffer = torch.empty(min(_COPIED_AT_ONCE, header.nbytes - start), dtype=torch.uint8)
-                header.read_into(buffer, start)
-                file.write(buffer.numpy().data)
+        for key in order:
+            for piece in headers[key].pieces():
+                file.write(piece.numpy().data)
 
 
 def read_headers(path: Path) -> dict[str, Header]:

@@ -116,7 +116,10 @@ def disk_problems(plan: Plan, budgets: list[Budget]) -> list[str]:
     if is_remote(job.output):
         needs["output"] = job.cluster.scratch or tempfile.gettempdir(), max(folders)
     if plan.checkpoint.source.on_hub and not plan.checkpoint.files:
-        needs["model"] = str(plan.checkpoint.source.folder), plan.model_bytes
+        needs["model"] = (
+            str(plan.checkpoint.source.folder),
+            plan.checkpoint.quantised_bytes or plan.model_bytes,
+        )
     by_disk: dict[int, dict[str, tuple[Path, int]]] = {}
     for field, (location, size) in needs.items():
         if not is_remote(location):

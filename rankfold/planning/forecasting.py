@@ -79,6 +79,7 @@ def forecast(job: JobLike) -> Forecast:
         layers=plan.checkpoint.depth,
         matrices=len(plan.shapes),
         model_bytes=plan.model_bytes,
+        quantised_bytes=plan.checkpoint.quantised_bytes or None,
         target_bytes=plan.target_bytes,
         untouched=plan.untouched(),
         outputs=[_planned(plan, budget) for budget in plan.budgets],

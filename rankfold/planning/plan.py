@@ -22,6 +22,7 @@ from rankfold.models.tables import Table
 from rankfold.models.writing import describing_files
 from rankfold.planning.cache_budget import cache_budget
 from rankfold.planning.memory import Workload
+from rankfold.planning.quantised_source import check_smaller
 from rankfold.planning.targets import select_targets
 from rankfold.workers.sequential.solve_tucker import tucker_shapes
 
@@ -215,6 +216,10 @@ class Plan:
     def _check_reachable(self) -> None:
         smallest = self.smallest()
         for budget in self.budgets:
+            if stored := self.checkpoint.quantised_bytes:
+                rest = self.model_bytes - self.target_bytes
+                tensors = rest + max(smallest, min(budget.size, self.untruncated_bytes))
+                check_smaller(stored, tensors, rest, self.target_bytes, smallest, bool(budget.limit))
             if budget.limit and budget.size < smallest:
                 least = self.other_bytes + smallest
                 raise InputError(

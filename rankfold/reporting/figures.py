@@ -28,8 +28,11 @@ def size_rows(report: Report) -> list[Row]:
         "targeted weights": (sizes.targets_before, sizes.targets_after),
         "whole model": (sizes.model_before, sizes.model_after),
     }
+    if sizes.quantised_source:
+        pairs = {f"{name} as floats": pair for name, pair in pairs.items()}
+        pairs["whole model as stored"] = sizes.quantised_source, sizes.model_after
     if sizes.resident != sizes.model_after:
-        pairs["in memory"] = sizes.model_before, sizes.resident
+        pairs["in memory"] = sizes.source, sizes.resident
     return [
         Row(name, show_bytes(old), show_bytes(new), f"{new / old:.1%}") for name, (old, new) in pairs.items()
     ]

@@ -20,6 +20,7 @@ class Forecast(BaseModel):
     layers: int
     matrices: int
     model_bytes: int
+    quantised_bytes: int | None = None  # of a quantised source as stored; `model_bytes` counts its floats
     target_bytes: int
     untouched: dict[str, int]  # the bytes that are no target, by kind
     outputs: list[PlannedOutput]

@@ -17,6 +17,11 @@ class Sizes(BaseModel):
     model_before: int
     model_after: int
     resident: int
+    quantised_source: int | None = None  # as it is stored; the figures before are those of its floats
+
+    @property
+    def source(self) -> int:
+        return self.quantised_source or self.model_before
 
 
 class Matrix(BaseModel):

@@ -84,6 +84,7 @@ def _rank(share: float | None) -> str:
 
 def summarise_plan(plan: Forecast) -> RenderableType:
     sized = plan.outputs[0].size is not None
+    stored = f"quantised to {show_bytes(plan.quantised_bytes)}; as floats, " if plan.quantised_bytes else ""
     outputs = [
         [
             output.output,
@@ -105,7 +106,7 @@ def summarise_plan(plan: Forecast) -> RenderableType:
     ]
     times = ", ".join(f"{stage} {show_seconds(seconds)}" for stage, seconds in plan.seconds.items())
     return Group(
-        Text(f"{plan.model}: {show_bytes(plan.model_bytes)} in {plan.layers} layers", style="bold"),
+        Text(f"{plan.model}: {stored}{show_bytes(plan.model_bytes)} in {plan.layers} layers", style="bold"),
         Text(f"{plan.matrices} targets of {show_bytes(plan.target_bytes)}; {plan.workers} × {plan.device}"),
         Text(untouched_sentence(plan.untouched, plan.model_bytes)),
         *([Text(f"Assumes {plan.assumed}.")] if plan.assumed else []),

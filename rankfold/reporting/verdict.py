@@ -80,7 +80,7 @@ def verdict_of(report: Report) -> Verdict:
         grade = "much"
     elif ratio > _RATIO or (kl or 0) > _KL or _clear_falls(report) or loops(report):
         grade = "some"
-    share = report.bytes.model_after / report.bytes.model_before
+    share = report.bytes.model_after / report.bytes.source
     summary, sentences = f"{_HEADLINES[grade]}, at {share:.0%} of the size.", [*_evidence(report, ratio, kl)]
     if failure := gate_failure(report):
         return Verdict(grade, True, f"Failed its gate: {failure}.", " ".join([summary, *sentences]))

@@ -105,7 +105,7 @@ def test_a_source_that_is_quantised(refused, model):
     edit_weights(model, lambda tensors: tensors.update({name: tensors[name].to(torch.int8)}))
     assert f"{name} is quantised" in refused(model=model)
     edit_config(model, quantization_config={"quant_method": "gptq", "bits": 4})
-    assert "quantised already" in refused(model=model)
+    assert "quantised with `gptq`" in refused(model=model)
 
 
 def test_pickled_weights(refused, model):
