@@ -1,6 +1,7 @@
 import os
 import tempfile
 from pathlib import Path
+from unittest.mock import patch
 
 # Where transformers copies a checkpoint's code. Python caches the package, so a process can have only one.
 _MODULES = tempfile.TemporaryDirectory()
@@ -14,6 +15,13 @@ os.environ["PYTHONPATH"] = os.pathsep.join(map(str, Path(__file__).parents[:2]))
 
 import pytest
 from support.tiny import save_model, write_corpus
+
+
+@pytest.fixture(scope="session", autouse=True)
+def short_samples():
+    """Each token of a report's samples is a round trip through the workers."""
+    with patch("rankfold.coordinator.evaluate._SAMPLE_TOKENS", 32):
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -54,7 +54,7 @@ class Recipe(Section):
     )
     ridge_per_width: Annotated[float, Field(ge=0)] = Field(
         default=0.0,
-        description="The sequential pass's ridge is at least this times an input's width over the tokens.",
+        description="Raises the sequential pass's ridge to this times width over tokens, but not past 1.",
     )
     student_inputs: bool = Field(default=True, description="Fit under the compressed model's inputs.")
     correction: Literal["none", "output", "all"] = Field(

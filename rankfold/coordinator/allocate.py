@@ -41,6 +41,7 @@ def _stored(context: Context) -> Tensors:
 class _Pricing:
     def __init__(self, plan: Plan, stored: Tensors) -> None:
         self.plan, self.stored = plan, stored
+        self.remaining: Tensors = {}  # of an MLP's rounding price, by count of channels or at the chosen one
         self.highest: dict[str, int] = {}  # ranks that `kv_keep` allows
         if plan.cache:
             # The same allocation, with cache width in place of bytes.
@@ -51,9 +52,9 @@ class _Pricing:
             self.highest = {name: int(offer.ladder.ranks[rung]) for (name, offer), rung in rungs}
 
     def costs(self, name: str, ladder: Ladder) -> Tensor:
-        price = float(self.stored.get(f"{name}.rounding", 0))
-        # int8 has one scale for a whole row and no error feedback, which costs about two of its bits.
-        ladder = replace(ladder, bits=ladder.bits + 6) if self.plan.encoding.rounding == "int8" else ladder
+        price = float(self.stored.get(f"{name}.rounding", 0)) * self.remaining.get(name, 1)
+        if self.plan.encoding.rounding == "int8":
+            ladder = replace(ladder, bits=torch.full_like(ladder.bits, costs.INT8_AS_BITS))
         if f"{name}.sigma" not in self.stored:
             return costs.rounding_costs(price, ladder.bits)
         found = costs.ladder_costs(ladder, self.stored[f"{name}.sigma"], price)
@@ -92,11 +93,13 @@ def _narrow(pricing: _Pricing, ladders: dict[str, Ladder], room: int) -> tuple[T
         )
         counts = torch.tensor(channels.channel_counts(mlp.channels, recipe.rank_floor))
         tables = {prefix + member.name: by_count(mlp, member)[1] for member in mlp.members}
+        dropped = allocation.tail_sums(falling, counts)
+        pricing.remaining |= dict.fromkeys(tables, 1 - dropped[:, None] / falling.sum().clamp_min(1e-300))
         sizes, own_costs = (
             (table.sizes for table in tables.values()),
             (pricing.costs(*own) for own in tables.items()),
         )
-        menus.append(Menu(allocation.tail_sums(falling, counts), tuple(sizes), tuple(own_costs)))
+        menus.append(Menu(dropped, tuple(sizes), tuple(own_costs)))
         others = {name: ladder for name, ladder in others.items() if name not in tables}
     nothing = torch.zeros(1, dtype=torch.float64)
     menus += [
@@ -107,6 +110,8 @@ def _narrow(pricing: _Pricing, ladders: dict[str, Ladder], room: int) -> tuple[T
     for (last, (prefix, mlp)), menu, place in zip(
         plan.mlps.items(), menus, channels.choose_counts(menus, room), strict=False
     ):
+        for member in mlp.members:
+            pricing.remaining[prefix + member.name] = pricing.remaining[prefix + member.name][place]
         if place:
             count = channels.channel_counts(mlp.channels, recipe.rank_floor)[place]
             masks[last] = channels.kept_channels(pricing.stored[f"{last}.channels"], count).byte()

@@ -41,7 +41,7 @@ class Context:
             dtype=plan.dtype,
             seed=plan.job.calibration.seed,
             samples=len(self.windows.calibration),
-            tokens=len(self.windows.calibration) * plan.length,
+            tokens=self.windows.calibration.used_tokens,
             statistics_keys={group.name: self.keys.statistics(index, group) for group in groups},
             spectrum_key=self.keys.spectrum(index),
             basis_key=self.keys.basis(index),

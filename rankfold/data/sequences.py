@@ -46,6 +46,11 @@ class Sequences:
     def length(self) -> int:
         return self.tokens.shape[1]
 
+    @property
+    def used_tokens(self) -> int:
+        padding = sum(self.length - sample.extent.length for sample in self.image_samples.values())
+        return self.tokens.numel() - padding
+
     def __getitem__(self, chosen: slice | list[int]) -> "Sequences":
         rows = range(len(self))[chosen] if isinstance(chosen, slice) else chosen
         image_samples = {

@@ -15,6 +15,7 @@ from rankfold.errors import InputError
 from rankfold.inference.placement import Demand, Placement, place
 from rankfold.models.checkpoint import Checkpoint
 from rankfold.models.decoding import Feed, cache_shapes
+from rankfold.models.runtime.rankfold_matrices import integer_bits
 from rankfold.models.structure import Structure
 from rankfold.planning.memory import Workload
 from rankfold.workers.stages import generate as stage
@@ -76,6 +77,16 @@ def _groups(prompts: list[Prompt], rows: int, length: int) -> Iterator[list[Prom
             group = []
         group.append(prompt)
     yield group
+
+
+def _decoding_dtype(engine: Engine, checkpoint: Checkpoint) -> torch.dtype:
+    """Grouped integers have a kernel only in bfloat16. Without it they are unpacked for every token."""
+    parts = (part for spec in checkpoint.blueprint.forms.values() for part in spec.values())
+    if checkpoint.dtype == torch.bfloat16 and any(
+        isinstance(part, dict) and integer_bits(part) for part in parts
+    ):
+        return torch.bfloat16
+    return engine.compute_dtype(checkpoint.dtype, gradients=False)
 
 
 def _load(engine: Engine, checkpoint: Checkpoint, placement: Placement, dtype: torch.dtype) -> None:
@@ -148,7 +159,7 @@ def generate(
     def write() -> None:
         if not (todo := [prompt for prompt in prompts if prompt.number not in finished]):
             return
-        pool, dtype = engine.pool, engine.compute_dtype(checkpoint.dtype, gradients=False)
+        pool, dtype = engine.pool, _decoding_dtype(engine, checkpoint)
         length = max(len(prompt.tokens) + prompt.new_tokens for prompt in todo)
         demand = Demand(len(todo), max(len(prompt.tokens) for prompt in todo), shapes)
         placement = place(engine, Workload(checkpoint, structure, length, dtype.itemsize), demand)

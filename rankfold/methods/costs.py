@@ -14,6 +14,8 @@ from rankfold.methods.rounding import ends, in_groups
 ATTENTION_PIVOTS, MLP_PIVOTS = 0.3, 0.45
 # Measured KL over the formula's, by bit width, on the scale where truncation's is 1.
 _MEASURED = torch.tensor([0, 0, 3.2, 1.8, 1.8, 1.8, 1.8, 1.8, 1.8], dtype=torch.float64)
+# int8 has one scale for a whole row and no error feedback, so it is priced as groups of fewer bits.
+INT8_AS_BITS = 6
 # Rounding both factors of rank r has a price of about this times (Σσ)² / r.
 _FACTORS = 2.0
 
@@ -41,10 +43,10 @@ def channel_costs(input_diagonal: Tensor, through_columns: Tensor) -> Tensor:
     return input_diagonal * through_columns / 2
 
 
-def ladder_costs(ladder: Ladder, sigma: Tensor, price: float = 0) -> Tensor:
+def ladder_costs(ladder: Ladder, sigma: Tensor, price: Tensor | float = 0) -> Tensor:
     """Of each rung. Dropping a component costs σ²/2, and rounding the price over the square of its steps."""
     leading = sigma.cumsum(0)[ladder.ranks - 1]
-    prices = torch.where(ladder.ranks < len(sigma), _FACTORS * leading**2 / ladder.ranks, price)
+    prices = torch.where(ladder.ranks < ladder.ranks.max(), _FACTORS * leading**2 / ladder.ranks, price)
     return tail_sums(sigma**2 / 2, ladder.ranks) + rounding_costs(prices, ladder.bits)
 
 

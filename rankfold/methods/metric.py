@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from rankfold.methods.products import linear, lower_inverse, packed_row_starts
-from rankfold.methods.team import ALONE, Team
+from rankfold.methods.team import ALONE, Team, gather_rows, rows_of
 
 TINY = 1e-30
 _MOST_PANELS = 32
@@ -79,27 +79,20 @@ def factor_size(width: int, device: str) -> int:
 
 
 def _cholesky(gram: Gram, diagonal: Tensor, order: Tensor, team: Team) -> list[Tensor]:
-    """Right-looking, with the panels dealt out in turn. A failure leaves NaNs, which reach the last panel."""
-    width, step = len(order), _panel_width(len(order), order.device.type)
-    starts, panels = range(0, width, step), []
-    for number, start in enumerate(starts):
-        rows, columns = order[start:], order[start : start + step]
-        if number % team.size == team.id:
-            panels.append(gram.block(rows, columns))
-            panels[-1].diagonal().copy_(diagonal[columns])
-        else:
-            panels.append(diagonal.new_empty(len(rows), len(columns)))
-    for number, panel in enumerate(panels):
-        if number % team.size == team.id:
-            top, below = panel[:step], panel[step:]
-            factor, failed = torch.linalg.cholesky_ex(top)
-            top.copy_(factor.where(failed == 0, torch.nan))
-            below.copy_(linear(below, lower_inverse(top)))
-        team.broadcast(panel, number % team.size)
-        for later in range(number + 1, len(panels)):
-            if later % team.size == team.id:
-                rest = panel[starts[later] - starts[number] :]
-                panels[later] -= linear(rest, rest[:step])
+    """Left-looking, with each panel's rows shared out. A failure leaves NaNs, which reach the last panel."""
+    width, step, panels = len(order), _panel_width(len(order), order.device.type), list[Tensor]()
+    for start in range(0, width, step):
+        height, columns = width - start, order[start : start + step]
+        own = rows_of(team, height)
+        part = gram.block(order[start:][own], columns)
+        part[:, own].diagonal().copy_(diagonal[columns][own])
+        for earlier in panels:
+            part -= linear(earlier[-height:][own], earlier[-height:][:step])
+        factor, failed = torch.linalg.cholesky_ex(gather_rows(team, part, height)[:step])
+        factor = factor.where(failed == 0, torch.nan)
+        part = linear(part, lower_inverse(factor))
+        part[: len(factor[own])] = factor[own]
+        panels.append(gather_rows(team, part, height))
     return panels
 
 

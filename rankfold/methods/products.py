@@ -9,12 +9,17 @@ from torch import Tensor
 SLICE_TOKENS = 16_384
 
 
+# Without AVX-512, oneDNN gains little on the BLAS, and loses more than that when it reorders a weight.
+_REORDERS_FAST = torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
 def uses_onednn(x: Tensor, weight: Tensor) -> bool:
     floats = x.dtype == weight.dtype == torch.float32
     return (
         x.is_cpu
         and floats
         and min(x.numel(), weight.numel()) >= 4096
+        and (_REORDERS_FAST or weight.is_contiguous())
         and torch.backends.mkldnn.is_available()
     )
 

@@ -48,7 +48,8 @@ class Encoding:
     def rank_within(self, m: int, n: int, room: float) -> int:
         """The highest that fits, where 4 bits stand for a choice of widths. min(m, n) if the whole fits."""
         bits = 4 * bool(self.widths)
-        if self.dense(m, n, 3 if self.rounding == "auto" else bits) <= room:  # fewer lose to truncation
+        # Below 3 bits a weight, truncating costs less than rounding further.
+        if self.dense(m, n, 3 if self.rounding == "auto" else bits) <= room:
             return min(m, n)
         return int((self.factored(m, n, torch.arange(1, min(m, n)), bits) <= room).sum())
 

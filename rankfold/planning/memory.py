@@ -135,9 +135,8 @@ class Workload:
 
     def at_the_head(self, rows: int) -> int:
         vocabulary = self.structure.vocabulary
-        return vocabulary * self.structure.width * self.value_bytes + rows * vocabulary * 4 * (
-            4 if self.backward else 3
-        )
+        copies = 3 + self.backward + (self.precision == "auto")  # the head's own statistics take one
+        return vocabulary * (self.structure.width * self.value_bytes + rows * 4 * copies)
 
     def _solving(self, group: Group, recipe: Recipe) -> int:
         value_bytes, peak = solve_dtype(recipe).itemsize, 0

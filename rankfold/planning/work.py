@@ -182,7 +182,8 @@ class Work:
         share = plan.truncation_bytes(budget) / plan.target_bytes
         for member in set(plan.matrices.values()):
             room, m, n = share * member.m * member.n * plan.dtype.itemsize, member.m, member.n
-            ranks[member] = max(1, plan.encoding.rank_within(m, n, room)) % min(m, n)
+            rank = plan.encoding.rank_within(m, n, room)
+            ranks[member] = 0 if rank == min(m, n) else max(1, rank)
         return ranks
 
     def _saved(self, ranks: dict[Projection, int]) -> int:
@@ -202,9 +203,8 @@ class Work:
         workers, shapes, n = self.workers if together else owners, moment_shapes(group, self.recipe), group.n
         corrected = sum(shape[0] for shape in shapes.values() if len(shape) == 2)
         flops = 2 * self._triangular(corrected, n)
-        # A panel's diagonal block is factorised by one worker, which halves what sharing gains.
         yield Term(
-            "fit", self.solve, count * n**3 / 3 * (1 + ("R_t" in shapes)), max(1, self.workers * together / 2)
+            "fit", self.solve, count * n**3 / 3 * (1 + ("R_t" in shapes)), self.workers if together else 1
         )
         for member in group.members:
             m, rank, side = member.m, ranks[member], self._narrow(member)
@@ -272,9 +272,9 @@ class Work:
             yield Term("fit", "device bytes", count * self.tokens * 12 * group.n, self.by_token)
             yield Term("fit", "collective bytes", 2 * count * sums_bytes(shapes), 1)
             yield from self._solve(group, count, ranks)
-        # Shared solves gather the factor of each metric and about three float32 copies of each matrix.
+        # Shared solves gather each metric's factor twice, and about three float32 copies of each matrix.
         gathered = 4 * (
-            3 * whole + sum(factor_size(g.n, self.device) * count for g, count in self.groups.items())
+            3 * whole + 2 * sum(factor_size(g.n, self.device) * count for g, count in self.groups.items())
         )
         yield Term("fit", "collective bytes", fitted + gathered * recipe.keeps_basis, 1)
         yield Term("fit", "read bytes", basis_bytes(plan), self.workers)

@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 log = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
+BUDGET_FOLDERS = ("keep-", "size-")  # how the outputs of a list of budgets begin
 TEMPORARY = ".rankfold-"
 RETRY_SECONDS = (0.2, 1, 4, 15)
 _TRANSIENT = {EAGAIN, EBUSY, ECONNRESET, EIO, ESTALE, ETIMEDOUT}

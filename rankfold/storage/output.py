@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from rankfold.errors import InputError, OutputInUseError
-from rankfold.storage.folder import TEMPORARY, new_holder
+from rankfold.storage.folder import BUDGET_FOLDERS, TEMPORARY, new_holder
 from rankfold.storage.hashing import file_digest
 from rankfold.storage.locations import is_remote, open_folder
 from rankfold.storage.manifest import MANIFEST, Manifest, checksum
@@ -85,7 +85,7 @@ class Output:
         listed = manifest.earlier | manifest.files
         ours = {MANIFEST, *(name.split("/")[0] for name in listed)}
         for name in sorted(names - ours - {*((REPORT, *DOCUMENTS) if self.is_job_result() else ())}):
-            if not (name.startswith("keep-") and self.folder.is_folder(name)):
+            if not (name.startswith(BUDGET_FOLDERS) and self.folder.is_folder(name)):
                 raise self._other_file(name)
         if REPORT in names:
             listed.setdefault(REPORT, None)  # earlier releases kept no checksum of it
@@ -115,8 +115,8 @@ class Output:
         return [name for name in DOCUMENTS if self.origin_of(name)]
 
     def other_files(self) -> dict[str, int]:
-        """The bytes of what a new checkpoint leaves in place: `keep-*` folders and the user's documents."""
-        names = {name for name in self._names() if name.startswith("keep-") or name in DOCUMENTS}
+        """The bytes of what a new checkpoint leaves in place: budgets' folders and the user's documents."""
+        names = {name for name in self._names() if name.startswith(BUDGET_FOLDERS) or name in DOCUMENTS}
         return {name: self.folder.size(name) for name in sorted(names - set(self._our_documents()))}
 
     def room_for(self, *names: str) -> float:

@@ -9,7 +9,7 @@ from typing import Any
 
 from rankfold.errors import InputError, without_passwords
 from rankfold.storage.disk import naming_full_disk
-from rankfold.storage.folder import Folder, InUse, retrying
+from rankfold.storage.folder import BUDGET_FOLDERS, Folder, InUse, retrying
 from rankfold.storage.lease import Lease
 
 try:
@@ -180,7 +180,8 @@ class S3Folder(Folder):
             for path in self._objects(""):
                 name = path.removeprefix(self._path("") + "/")
                 # Leaves out the lock, other jobs' outputs and markers of folders.
-                if not name.startswith((".", "/", "keep-")) and not path.endswith("/") and "/../" not in path:
+                hidden = name.startswith((".", "/", *BUDGET_FOLDERS))
+                if not hidden and not path.endswith("/") and "/../" not in path:
                     (folder / name).parent.mkdir(parents=True, exist_ok=True)
                     self._do(self._files.get_file, path, str(folder / name))
             yield folder

@@ -11,7 +11,8 @@ from rankfold.reporting.samples import clipped, repeats_itself
 
 
 @torch.no_grad()
-def test_drift_and_samples_are_those_of_the_whole_models(job):
+def test_drift_and_samples_are_those_of_the_whole_models(job, monkeypatch):
+    monkeypatch.setattr("rankfold.coordinator.evaluate._SAMPLE_TOKENS", 128)
     run = finish(job(method="svd-llm", evaluation={"samples": 3}))
     tokens, states, logits = run.context.windows.evaluation["held-out"].tokens.long(), [], []
     for side, model in zip(("dense", "compressed"), run.models(), strict=True):

@@ -76,6 +76,9 @@ def test_each_size_of_a_list_is_spent_and_more_bytes_give_a_closer_model(job, ll
         assert 0.3 < report.predicted_kl / kl(llama, report.output) < 3
     losses = [kl(llama, report.output) for report in reports]
     assert losses == sorted(losses)
+    published = markers(f"{job()['output']}.store")
+    assert rankfold.run(job(keep=None, size=sizes[1:]))[0].bytes == reports[1].bytes
+    assert markers(f"{job()['output']}.store") == published
 
 
 def test_a_choice_of_widths_beats_int4_at_its_bytes(job, llama, tmp_path):

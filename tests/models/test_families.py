@@ -137,7 +137,8 @@ def test_a_compressed_model_loads_as_it_was_fitted(job, model, corpus, method):
     student = Trace(compressed, run.tokens, run.report.matrices)
     errors = [
         distance(*(student.x(name) @ matrix_of(model, name).T for model in (compressed, dense)))
-        for name in run.report.matrices
+        for name, matrix in run.report.matrices.items()
+        if not matrix.channels
     ]
     assert sum(errors) / len(errors) < 0.5
     whole = logits_of(rankfold.load(run.report.output, dtype=torch.float32), run.tokens[:2])

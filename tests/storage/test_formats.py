@@ -14,6 +14,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from support.processes import markers
+from support.released import as_it_ran
 from support.tiny import logits_of, shard_bytes
 
 import rankfold
@@ -24,14 +25,6 @@ from rankfold.storage import store_root
 from rankfold.storage.store import Store
 
 ARCHIVES = sorted((Path(__file__).parents[1] / "released").glob("*.tar.xz"))
-
-
-def as_it_ran(job):
-    """With the defaults that have improved since set back, as the changelog says."""
-    recorded = json.loads(Path(job["output"], "report.json").read_text())
-    earlier = {name: Recipe.model_fields[name].default for name in ("drop_channels", "ridge_per_width")}
-    options = {name: value for name, value in earlier.items() if name not in recorded["recipe"]}
-    return job | {"precision": recorded["job"]["precision"], "options": job.get("options", {}) | options}
 
 
 @pytest.fixture(params=ARCHIVES, ids=lambda path: path.name)

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 from support.processes import markers
+from support.released import as_it_ran
 from support.tiny import shard_bytes, write_corpus
 from typer.testing import CliRunner
 
@@ -137,8 +138,8 @@ def test_export_never_writes_onto_into_or_around_its_source(out, tmp_path):
 
 
 def test_export_refuses_a_source_that_is_replaced_meanwhile(out, tmp_path, monkeypatch):
-    converted, shard = convert.converted, min(out.glob("*.safetensors"))
-    monkeypatch.setattr(convert, "converted", lambda *args: (shard.touch(), converted(*args))[1])
+    converted, shard = convert.write_converted, min(out.glob("*.safetensors"))
+    monkeypatch.setattr(convert, "write_converted", lambda *args: (converted(*args), shard.touch())[0])
     assert "was written to during the export" in export(out, tmp_path / "dense").stderr
     assert not (tmp_path / "dense").exists()
 
@@ -218,7 +219,7 @@ def test_a_released_output_gets_todays_runtime_and_nothing_else_is_done(tmp_path
     with tarfile.open(Path(__file__).parents[1] / "released" / "format-1.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
     monkeypatch.chdir(tmp_path)
-    job = json.loads(Path("jobs.json").read_text())[0]
+    job = as_it_ran(json.loads(Path("jobs.json").read_text())[0])
     out, published = Path(job["output"]), markers("store")
     wanted = rankfold_model.modelling_files(
         json.loads((out / "config.json").read_text())["rankfold"]["classes"]

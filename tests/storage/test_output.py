@@ -179,7 +179,7 @@ def test_a_missing_factor_fails_loudly(outputs, tmp_path):
 def test_a_newer_format_is_refused(outputs, tmp_path):
     folder = shutil.copytree(outputs["low-rank"], tmp_path / "newer")
     config = json.loads((folder / "config.json").read_text())
-    config["rankfold"]["format_version"] += 1
+    config["rankfold"]["format_version"] = 99
     (folder / "config.json").write_text(json.dumps(config))
     with pytest.raises(rankfold.InputError, match="upgrade rankfold"):
         rankfold.load(folder)

@@ -156,7 +156,7 @@ def test_the_workers_write_the_shards_and_take_the_checksums(job, monkeypatch, n
     )
     monkeypatch.setattr(export.stage, "write_shard", None)
     output = Store(run_on(job(evaluation={"samples": 1}, **JOBS[name]), 2).output).folder.path
-    assert left == [0]  # the embedding's shard; the layers' were written behind their fits
+    assert left == [(0, [])]  # the embedding's shard; the layers' were written behind their fits
     files = json.loads((output / "rankfold-manifest.json").read_text())["files"]
     assert {name: file_digest(output / name) for name in files} == files
 

@@ -78,6 +78,7 @@ def calibrate_embedding(worker: Worker, kinds: list[GradientKind], recipe: Recip
         for position in (place for place, kind in enumerate(kinds) if is_curvature(kind, recipe)):
             seed = worker.cache.pop(("gradient", position, batch.sequences))
             g = torch.autograd.grad(hidden, output, seed, retain_graph=True)[0].flatten(0, -2) * scale
+            g[: batch.start] = 0  # an image's features come from no row
             (by_token,) = sums_of_squares(g, 1)
             sums.add("weight", by_token.sum())
             sums.add("ranges", by_token @ squared_ranges(rows))
