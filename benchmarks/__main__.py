@@ -16,7 +16,7 @@ SUITES = {
     "scaling": "the critical path on many workers, and a projection to H100s",
     "float32": "the solves in float32 against float64, at a 32B model's width",
     "quality": "perplexity of every method",
-    "plot": "draws what `quality` measured",
+    "plot": "draws the manual's table of quality",
     "scoring": "streamed scoring against a resident model",
     "inference": "prefill, decoding and memory of a compressed model",
 }

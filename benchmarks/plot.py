@@ -1,42 +1,45 @@
-"""Draws perplexity against bytes from the rows that `quality` has measured."""
+"""Draws perplexity against bytes from the first table of docs/benchmarks.md."""
 
-import json
+import re
 from itertools import groupby
 from pathlib import Path
 
 import matplotlib.pyplot as plt
 from matplotlib.ticker import NullFormatter, ScalarFormatter
 
-from benchmarks.quality import SMOL
-
-MARKERS = {"source": "o", "remap": "D", "int8": "s", "int4": "^"}
+PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
+ROW = re.compile(r"(?m)^\| ([^|]+) \|[^|]*\| ([\d.]+) \| ([\d.]+) / ([\d.]+) \|")
+TEXTS = ("WikiText-2", "web text")
+MARKERS = {"dense": "*", "llama.cpp": "X", "size": "P", "remap": "D", "int8": "s", "int4": "^"}
+HIGHEST = 12  # times the dense model's perplexity
 
 
 def add_options(parser):
-    parser.add_argument("--to", type=Path, default=Path("docs/quality.png"))
+    parser.add_argument("--to", type=Path, default=PAGE.with_name("quality.png"))
+
+
+def read_series():
+    """Each job's points: MB of tensors, and the perplexity on each text."""
+    table = next(block for block in PAGE.read_text().split("\n\n") if ROW.search(block))
+    rows = [(re.sub(r"[`*†]", "", job).strip(), *map(float, cells)) for job, *cells in ROW.findall(table)]
+    return {job: [row[1:] for row in own] for job, own in groupby(rows, lambda row: row[0])}
 
 
 def run(bench, options):
-    cases = json.loads((bench.work / "quality.json").read_text())["cases"]
-    rows = [row for row in cases.values() if row["report"]["job"]["model"] == SMOL]
+    series = read_series()
     figure, panels = plt.subplots(1, 2, figsize=(12, 5), layout="constrained")
-    for panel, (corpus, dense) in zip(panels, rows[0]["report"]["perplexity"].items(), strict=True):
+    for column, (panel, text) in enumerate(zip(panels, TEXTS, strict=True), 1):
+        dense = series["dense"][0][column]
         panel.set_prop_cycle(color=[*plt.cm.tab20.colors[::2], *plt.cm.tab20.colors[1::2]])
-        for name, series in groupby(rows, lambda row: row["series"]):
-            reports = [row["report"] for row in series]
-            sizes = [report["bytes"]["model_after"] / 1e6 for report in reports]
-            scores = [report["perplexity"][corpus]["compressed"] for report in reports]
+        for job, points in series.items():
+            marker = next((marker for word, marker in MARKERS.items() if word in job), "o")
             panel.plot(
-                sizes,
-                scores,
-                marker=MARKERS[reports[0]["job"]["precision"]],
-                label=name + " (off the scale)" * (min(scores) > 25 * dense["dense"]),
+                [point[0] for point in points], [point[column] for point in points], marker=marker, label=job
             )
-        panel.axhline(dense["dense"], color="black", linestyle=":", linewidth=1)
-        panel.plot(rows[0]["report"]["bytes"]["model_before"] / 1e6, dense["dense"], "k*", label="dense")
-        panel.set(title=Path(corpus).name, xlabel="whole model, MB", ylabel="perplexity", yscale="log")
-        panel.set_ylim(0.9 * dense["dense"], 25 * dense["dense"])
-        panel.set_yticks([tick for tick in (20, 30, 50, 100, 200, 400) if tick > panel.get_ylim()[0]])
+        panel.axhline(dense, color="black", linestyle=":", linewidth=1)
+        panel.set(title=text, xlabel="whole model, MB", ylabel="perplexity", yscale="log")
+        panel.set_ylim(0.95 * dense, HIGHEST * dense)
+        panel.set_yticks([tick for tick in (20, 25, 30, 40, 50, 100, 200) if tick > 0.95 * dense])
         panel.yaxis.set(major_formatter=ScalarFormatter(), minor_formatter=NullFormatter())
         panel.grid(alpha=0.3)
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right upper")

@@ -18,6 +18,7 @@ GOALS = {
     ("llama-7b", "ftc", 1): 16,
     ("qwen3-32b", "auto", 1): 9.5,
     ("qwen3-32b", "auto", 8): 1.9,
+    ("qwen3-32b", "auto@18GB", 8): None,
     ("qwen3-32b", "auto", 64): None,
 }
 
@@ -51,7 +52,9 @@ def show(bench):
         for case, most in GOALS.items()
     ]
     bench.table("PROJECTION to H100s at 256 × 2048 tokens, not a measurement", rows)
-    large = {f"{case[2]} × H100": causes for case, causes in found.items() if case[0] == "qwen3-32b"}
+    large = {
+        f"{case[2]} × H100": causes for case, causes in found.items() if case[:2] == ("qwen3-32b", "auto")
+    }
     causes = dict.fromkeys(
         cause for own in large.values() for cause, seconds in own.items() if seconds >= 0.005
     )
@@ -65,6 +68,14 @@ def show(bench):
     needs = {
         variant: footprint(*planned(folder, "qwen3-32b", variant, 1, device_memory="22GB")[1:]).least_device
         / 1e9
-        for variant in ("auto", "auto+int8@0.4", "auto+int4@0.22", "auto+int4", "io-svd+remap", "ftc")
+        for variant in (
+            "auto",
+            "auto+int8@0.4",
+            "auto+int4@0.22",
+            "auto+int4",
+            "auto@18GB",
+            "io-svd+remap",
+            "ftc",
+        )
     }
     bench.table("GB that `plan` says Qwen3-32B needs on a device of 22 GB", [needs])

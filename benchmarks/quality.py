@@ -8,8 +8,9 @@ from pathlib import Path
 import rankfold
 
 SMOL = "HuggingFaceTB/SmolLM2-135M"
-# name: (the job's fields, the values of keep)
+# name: (the job's fields, the values of keep or size)
 SERIES = {
+    "auto, size": ({}, ("114MB", "107MB", "93.5MB", "70MB")),
     "auto": ({}, (0.8, 0.6, 0.4)),
     "auto, refine": ({"refine": True}, (0.6,)),
     "auto, attention": ({"targets": "attention"}, (0.6, 0.2)),
@@ -48,11 +49,11 @@ def measure(series, job):
     return {"series": series, "report": report.model_dump()}
 
 
-def _row(series, report):
+def _row(series, budget, report):
     sizes, corpora = report["bytes"], report["perplexity"].values()
     return {
         "Job": series,
-        "keep": str(report["keep"]),
+        "Budget": str(budget),
         "Of the budget": f"{sizes['targets_after'] / sizes['targets_budget']:.1%}",
         "Model, MB": f"{sizes['model_after'] / 1e6:.1f}",
         "Perplexity": " / ".join(f"{quality['compressed']:.2f}" for quality in corpora),
@@ -69,9 +70,9 @@ def run(bench, options):
         "evaluation": {"data": options.evaluation, "samples": 32, "length": 512},
     }
     rows = []
-    for series, (fields, keeps) in SERIES.items():
-        for keep in keeps:
-            job = common | fields | {"keep": keep}
-            if result := bench.call(f"{series} {keep}", measure, series=series, job=job):
-                rows.append(_row(series, result["report"]))
+    for series, (fields, budgets) in SERIES.items():
+        for budget in budgets:
+            job = common | fields | {"size" if isinstance(budget, str) else "keep": budget}
+            if result := bench.call(f"{series} {budget}", measure, series=series, job=job):
+                rows.append(_row(series, budget, result["report"]))
     bench.table(f"Perplexity, with seed {options.seed}", rows)

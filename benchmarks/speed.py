@@ -18,7 +18,7 @@ MOST_FORWARDS = {
     "ftc": 8,
     "auto": 6,
     "svd+int4@0.285": 1.75,
-    "auto+int4@107MB": 6.5,
+    "auto@107MB": 6.5,
 }
 MOST_FOR_TWO_WORKERS = 1.25
 

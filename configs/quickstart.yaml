@@ -1,7 +1,7 @@
 # A small chat model, calibrated on text that it writes itself. Runs on two CPU cores.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 output: out/quickstart
-keep: 0.8
+size: 105MB   # of 272 MB
 calibration:
   data: self
   samples: 24

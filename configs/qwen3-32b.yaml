@@ -2,7 +2,6 @@
 model: Qwen/Qwen3-32B
 output: out/qwen3-32b
 size: 18GB
-precision: int4
 calibration:
   data: {path: allenai/c4, config: en, split: train}
   samples: 256
