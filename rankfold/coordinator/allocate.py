@@ -89,7 +89,9 @@ def _narrow(pricing: _Pricing, ladders: dict[str, Ladder], room: int) -> tuple[T
 
     for last, (prefix, mlp) in plan.mlps.items():
         falling = (
-            recipe.channel_price * pricing.stored[f"{last}.channels"].double().sort(descending=True).values
+            costs.TRUNCATION
+            * recipe.channel_price
+            * pricing.stored[f"{last}.channels"].double().sort(descending=True).values
         )
         counts = torch.tensor(channels.channel_counts(mlp.channels, recipe.rank_floor))
         tables = {prefix + member.name: by_count(mlp, member)[1] for member in mlp.members}

@@ -12,8 +12,9 @@ from rankfold.methods.rounding import ends, in_groups
 
 # Where only R's diagonal is stored, a share of it stands in for the pivots. These are SmolLM2-135M's medians.
 ATTENTION_PIVOTS, MLP_PIVOTS = 0.3, 0.45
-# Measured KL over the formula's, by bit width, on the scale where truncation's is 1.
-_MEASURED = torch.tensor([0, 0, 3.2, 1.8, 1.8, 1.8, 1.8, 1.8, 1.8], dtype=torch.float64)
+# Measured KL over the formulas', for truncation and dropped channels, and for rounding by bit width.
+TRUNCATION = 3.0
+_ROUNDING = torch.tensor([0, 0, 2.7, 1.5, 1.5, 1.5, 1.5, 1.5, 1.5], dtype=torch.float64)
 # int8 has one scale for a whole row and no error feedback, so it is priced as groups of fewer bits.
 INT8_AS_BITS = 6
 # Rounding both factors of rank r has a price of about this times (Σσ)² / r.
@@ -47,8 +48,8 @@ def ladder_costs(ladder: Ladder, sigma: Tensor, price: Tensor | float = 0) -> Te
     """Of each rung. Dropping a component costs σ²/2, and rounding the price over the square of its steps."""
     leading = sigma.cumsum(0)[ladder.ranks - 1]
     prices = torch.where(ladder.ranks < ladder.ranks.max(), _FACTORS * leading**2 / ladder.ranks, price)
-    return tail_sums(sigma**2 / 2, ladder.ranks) + rounding_costs(prices, ladder.bits)
+    return tail_sums(TRUNCATION * sigma**2 / 2, ladder.ranks) + rounding_costs(prices, ladder.bits)
 
 
 def rounding_costs(price: Tensor | float, bits: Tensor) -> Tensor:
-    return price * _MEASURED[bits] / (2**bits - 1).clamp_min(1) ** 2
+    return price * _ROUNDING[bits] / (2**bits - 1).clamp_min(1) ** 2

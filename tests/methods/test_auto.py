@@ -17,7 +17,7 @@ from support.whole_model import (
 import rankfold
 from rankfold.config.recipe import METHODS
 from rankfold.coordinator.allocate import allocate
-from rankfold.methods import factors
+from rankfold.methods import costs, factors
 from rankfold.methods.refinement import rate_at
 
 RIDGE = METHODS["auto"]["ridge_per_width"]
@@ -100,8 +100,9 @@ def test_a_matrix_left_dense_takes_the_correction_unless_it_was_not_targeted(job
 
 
 def test_the_predicted_kl_is_near_the_measured_one(job):
+    """On the calibration text and without weights, the formula needs no allowance."""
     run = finish(job(keep=0.9, options={"correction": "none", "token_weights": False, "probes": 4}))
-    assert 0.5 < run.report.predicted_kl / kl(run) < 2
+    assert 0.5 < run.report.predicted_kl / costs.TRUNCATION / kl(run) < 2
 
 
 def test_auto_stays_closer_to_the_model_than_io_svd_and_that_closer_than_svd(job, tmp_path):
