@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-gpu format
+.PHONY: demo test test-serving test-gpu format
 
 demo: .venv/installed
 	$(BIN)/rankfold run configs/quickstart.yaml
@@ -14,6 +14,9 @@ test: .venv/installed-dev .venv/triton
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+
+test-serving: .venv-serving/installed
+	.venv-serving/bin/python -m pytest tests/serving
 
 test-gpu: .venv/installed-dev
 	RANKFOLD_TEST_GPU=1 $(BIN)/pytest tests/gpu/test_on_gpus.py
@@ -37,3 +40,11 @@ $(BIN)/python:
 .venv/triton: constraints.txt | $(BIN)/python
 	$(PIP) --upgrade --no-deps --target $@ "triton; sys_platform == 'linux'"
 	mkdir -p $@ && touch $@
+
+# vLLM's wheel asks for its own torch and for CUDA's packages, so it goes in without them, over `.venv`.
+.venv-serving/installed: tests/serving/requirements.txt .venv/installed-dev
+	$(BIN)/python -m venv --clear --without-pip .venv-serving
+	$(BIN)/python -c "import site; print(f'import site; site.addsitedir({site.getsitepackages()[0]!r})')" \
+		> "$$(echo .venv-serving/lib/python*/site-packages)/shared.pth"
+	.venv-serving/bin/python -m pip install --quiet --no-deps --no-compile --ignore-installed --requirement $<
+	touch $@

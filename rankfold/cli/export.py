@@ -18,7 +18,7 @@ def export(
     compressed_tensors: Annotated[
         bool,
         typer.Option(
-            "--compressed-tensors", help="Untruncated int4, for transformers and vLLM. The default."
+            "--compressed-tensors", help="Whole integer matrices, for transformers and vLLM. The default."
         ),
     ] = False,
     trust_remote_code: Trust = False,

@@ -26,6 +26,7 @@ from rankfold.errors import InputError
 from rankfold.models.files import INDEX
 from rankfold.models.runtime.rankfold_forms import Spec
 from rankfold.models.runtime.rankfold_model import check_format
+from rankfold.models.runtime.rankfold_tools import HINT, HINT_KEY
 
 # A config can ask for further outputs, which are gathered from the layers and change no logit.
 _ONLY_LOGITS = {
@@ -78,6 +79,8 @@ class Blueprint:
         if description:
             config.pop("auto_map", None)
             config |= description["source"]
+            if config.get(HINT_KEY) == HINT:
+                del config[HINT_KEY]
         weights = config.pop("transformers_weights", None)  # an output's shards have other names
         if weights not in (None, "model.safetensors", INDEX):
             raise InputError(

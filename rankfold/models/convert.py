@@ -23,7 +23,7 @@ _PARTS = ("codes", "scales", "zeros")
 
 class ExportFormat(Protocol):
     option: ClassVar[str]
-    loader: ClassVar[str]  # the package that reads it
+    loader: ClassVar[str]  # the package that reads it in transformers, as a requirement
     width_multiple: ClassVar[int]  # of a compressed module's inputs
     config: dict[str, Any]
 
@@ -81,7 +81,7 @@ class DenseFormat(ExportFormat):
 class CompressedTensorsFormat(ExportFormat):
     """Integer matrices stay packed. Dropped channels come back as zeros, and an embedding as floats."""
 
-    option, loader, width_multiple = "--compressed-tensors", "compressed_tensors", GROUP
+    option, loader, width_multiple = "--compressed-tensors", "compressed-tensors>=0.21", GROUP
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint, self._model = checkpoint, checkpoint.blueprint.skeleton()

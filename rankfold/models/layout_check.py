@@ -3,11 +3,11 @@
 import io
 import tempfile
 from contextlib import redirect_stderr
-from importlib.util import find_spec
 from pathlib import Path
 
 import torch
 from transformers.pytorch_utils import Conv1D
+from transformers.utils.versions import require_version
 
 from rankfold.errors import InputError
 from rankfold.models.blueprint import Blueprint
@@ -39,7 +39,9 @@ def _save_rounded(reference: Reference, specs: dict[str, Spec], multiple: int, f
 
 def check_layout(blueprint: Blueprint, layout: type[ExportFormat]) -> None:
     """`blueprint` is the compressed model's. Without the layout's loader, there is nothing to try."""
-    if not find_spec(layout.loader):
+    try:
+        require_version(layout.loader)
+    except ImportError:
         return
     # compressed-tensors draws progress bars of its own.
     with trial(), redirect_stderr(io.StringIO()), tempfile.TemporaryDirectory() as scratch:

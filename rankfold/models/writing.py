@@ -19,6 +19,7 @@ from rankfold.models.files import INDEX
 from rankfold.models.runtime.rankfold_forms import Spec
 from rankfold.models.runtime.rankfold_model import ENTRY, modelling_files
 from rankfold.models.runtime.rankfold_tables import is_table
+from rankfold.models.runtime.rankfold_tools import HINT, HINT_KEY
 from rankfold.models.tensor_files import copy_tensors
 
 log = logging.getLogger(__name__)
@@ -145,11 +146,14 @@ def describing_files(
         return {"config.json": to_json(blueprint.config)}
     model = model or blueprint.skeleton()
     classes = {"AutoModelForCausalLM": model, "AutoModel": model.base_model}
-    classes |= {"AutoModelForImageTextToText": model} if blueprint.sees else {}
-    references = [_reference(instance) for instance in classes.values()]
+    classes |= (
+        {"AutoModelForImageTextToText": model, "AutoModelForMultimodalLM": model} if blueprint.sees else {}
+    )
+    references = list(dict.fromkeys(map(_reference, classes.values())))
     auto_map = {auto: f"{ENTRY}.Rankfold{type(instance).__name__}" for auto, instance in classes.items()}
+    version = max(map(format_of, forms.values()))
     description = {
-        "format_version": max(map(format_of, forms.values())),
+        "format_version": version,
         "classes": references,
         "source": {
             key: blueprint.config[key] for key in ("architectures", "auto_map") if key in blueprint.config
@@ -158,7 +162,11 @@ def describing_files(
     }
     config = blueprint.config | {
         "architectures": [f"Rankfold{type(model).__name__}"],
-        "auto_map": blueprint.config.get("auto_map", {}) | auto_map,
+        "auto_map": {"AutoConfig": f"{ENTRY}.RankfoldConfig"}
+        | blueprint.config.get("auto_map", {})
+        | auto_map,
         "rankfold": description,
     }
+    if version > 1:  # the readers of format 1 would stop at it too
+        config.setdefault(HINT_KEY, HINT)
     return modelling_files(references) | {"config.json": to_json(config)}

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from benchmarks import inference, scoring
+from benchmarks import inference, scoring, widths
 from benchmarks.__main__ import SUITES, main, parse
 
 
@@ -42,3 +42,11 @@ def test_inference_runs_on_tiny_widths():
     cells = [line["Cache, MB"] for line in inference.table([inference.Row(**row) for row in rows])]
     assert "×" not in cells[0]
     assert cells[1].endswith("(1.00×)")
+
+
+def test_widths_counts_the_bytes_that_widening_adds():
+    options = parse(["widths", "--device", "cpu", "--shape", "small", "--new", "2", "--repeats", "1"])[2]
+    (result,) = widths.measure(widths.settings_of(options) | {"bits": [5], "batches": [2]})["widths"]
+    row = widths.table_row(result)
+    assert 16 * row["On disk, × dense"] == pytest.approx(5.375, rel=0.01)
+    assert 9 < 16 * row["In memory, × dense"] < 11  # with the index of a tiny head's layout

@@ -35,6 +35,7 @@ NOT_RUN = {
     r"\bconfigs/": "needs a real model",
     r"--tasks": "needs the tasks' items",
     r"(?i)image|vlm": "needs a model that sees images",
+    r"from peft": "needs the packages of `make test-serving`",
     r"compile_config": "compiles only on a GPU",
 }
 

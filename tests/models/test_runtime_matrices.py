@@ -2,7 +2,7 @@ import pytest
 import torch
 from support.random_forms import INT4, int8, mixed, randomize, relative_error
 
-from rankfold.models.runtime import rankfold_matrices
+from rankfold.models.runtime import rankfold_bytes, rankfold_matrices
 from rankfold.models.runtime.rankfold_matrices import build_matrix, integer_spec
 from rankfold.models.runtime.rankfold_packing import (
     pack_bits,
@@ -116,14 +116,16 @@ def test_autocast(spec):
 
 
 @pytest.mark.parametrize("bits", range(2, 9))
-@pytest.mark.parametrize("shape", [(16, 192), (208, 75)])
+@pytest.mark.parametrize("shape", [(16, 192), (144, 75), (208, 75)])
 def test_the_kernel_holds_the_stored_weights_up_to_rounding(bits, shape, monkeypatch):
     monkeypatch.setitem(rankfold_matrices._RUN_ENTRIES, "cpu", 1)
+    monkeypatch.setattr(rankfold_bytes, "LEAST_ROWS", 200)
     matrix = make(integer_spec(bits), *shape)
     matrix.zeros.random_(2**bits)
     stored, exact = snapshot(matrix), matrix.float().dense()
     matrix.bfloat16().prepare()
     assert matrix.codes is None
+    assert (matrix.ready.dtype == torch.int8) == (bits > 4 and shape[0] > 200)
     found = matrix(torch.eye(shape[1]).bfloat16()).T
     # The offset is rounded to bfloat16, and then the product.
     assert ((found - exact).abs() <= 2**-7 * exact.abs().amax(1, keepdim=True)).all()

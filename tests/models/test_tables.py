@@ -7,7 +7,14 @@ import pickle
 import pytest
 import torch
 from support.any_model import save_any, stock_builder
-from support.random_forms import assert_same_generation, generate, relative_error, save_packed_tables
+from support.random_forms import (
+    assert_same_generation,
+    dense,
+    generate,
+    relative_error,
+    save_compressed,
+    save_packed_tables,
+)
 from support.tiny import edit_weights, logits_of, random_tokens, save_model, tensors_of, write_corpus
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, CompileConfig
 from transformers.models.llama.modeling_llama import LlamaForCausalLM
@@ -17,7 +24,8 @@ import rankfold
 from rankfold.cli import app
 from rankfold.models.checkpoint import Checkpoint, Part
 from rankfold.models.convert import CompressedTensorsFormat, DenseFormat, write_converted
-from rankfold.models.runtime import rankfold_matrices
+from rankfold.models.runtime import rankfold_bytes, rankfold_matrices
+from rankfold.models.runtime.rankfold_matrices import integer_spec
 from rankfold.models.runtime.rankfold_tables import TableMatrix
 from rankfold.models.streaming import StreamedModel
 from rankfold.models.tables import Table, find_tables
@@ -76,10 +84,10 @@ def test_loaded_streamed_saved_and_exported_it_is_the_stock_model(packed, case, 
     assert torch.equal(logits_of(rankfold.load(tmp_path / "saved")), logits_of(model))
     assert Checkpoint(str(tmp_path / "saved")).sizes == checkpoint.sizes
 
-    (dense := tmp_path / "dense").mkdir()
-    write_converted(checkpoint, DenseFormat(checkpoint), dense, lambda _: None)
-    assert tensors_of(dense).keys() == tensors_of(folder.with_name("source")).keys()
-    assert_close(logits_of(type(stock).from_pretrained(dense)), expected)
+    (floats := tmp_path / "dense").mkdir()
+    write_converted(checkpoint, DenseFormat(checkpoint), floats, lambda _: None)
+    assert tensors_of(floats).keys() == tensors_of(folder.with_name("source")).keys()
+    assert_close(logits_of(type(stock).from_pretrained(floats)), expected)
     if case in ("tied", "scaled"):
         with pytest.raises(rankfold.InputError, match="no module would stay in integers"):
             CompressedTensorsFormat(checkpoint)
@@ -92,8 +100,10 @@ def test_the_folders_own_code_loads_it_with_or_without_a_head(packed, case):
     assert_close(logits_of(whole), logits_of(stock))
     base = AutoModel.from_pretrained(folder, trust_remote_code=True)
     assert_close(base(tokens).last_hidden_state, stock.model(tokens).last_hidden_state)
+    with pytest.raises(ValueError, match="load it with trust_remote_code=True"):
+        AutoModelForCausalLM.from_pretrained(folder)
     with pytest.raises(RuntimeError, match="mismatch"):
-        type(stock).from_pretrained(folder)
+        type(stock).from_pretrained(folder, experts_implementation="eager")
 
 
 @pytest.mark.parametrize("case", ["tied", "scaled", "biased"])
@@ -108,6 +118,21 @@ def test_in_bfloat16_only_some_rows_are_ever_decoded(packed, case, monkeypatch):
     assert relative_error(logits_of(model, many), logits_of(stock, many)) < 0.03
     assert max(counts) == 64
     assert relative_error(logits_of(copy.deepcopy(model).float(), few), logits_of(stock, few)) < 0.03
+
+
+def test_tall_matrices_are_stacked_and_a_tall_table_is_read_in_the_int8_layout(tmp_path):
+    shape = {"intermediate_size": 1088, "vocab_size": 1100, "tie_word_embeddings": True}
+    layers = save_compressed(tmp_path / "layers", dense(integer_spec(7)), dtype=torch.bfloat16, **shape)
+    save_packed_tables(layers, folder := tmp_path / "out", [8])
+    model, tokens = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True), random_tokens(2, 3)
+    matrices = (model.model.embed_tokens.matrix, model.model.layers[0].mlp.up_proj.shared.stack.matrix)
+    assert [matrix.ready.dtype for matrix in matrices] == [torch.int8] * 2
+    exact = logits_of(rankfold.load(folder, dtype=torch.float32), tokens)
+    assert relative_error(logits_of(model, tokens), exact) < 0.03
+    assert relative_error(model(tokens).logits.detach().float(), exact) < 0.03
+    model.save_pretrained(tmp_path / "saved")
+    saved = tensors_of(tmp_path / "saved")
+    assert all(torch.equal(saved[name], tensor) for name, tensor in tensors_of(folder).items())
 
 
 def test_a_gradient_passes_through_the_head(packed):
@@ -130,7 +155,8 @@ def test_device_map(packed, case, offloaded, tmp_path):
     assert relative_error(logits_of(model), logits_of(stock)) < 0.03
 
 
-def test_decoding_compiles_to_one_graph(packed):
+def test_decoding_compiles_to_one_graph(packed, monkeypatch):
+    monkeypatch.setattr(rankfold_bytes, "LEAST_ROWS", 128)
     model = rankfold.load(packed("tied")[0], dtype=torch.bfloat16)
     config = CompileConfig(fullgraph=True, backend="eager", mode=None)
     config._compile_all_devices = True
@@ -145,14 +171,14 @@ def test_the_commands_agree_with_the_dense_export(packed, tmp_path):
         assert result.exit_code == 0, result.stderr
         return result.stdout
 
-    folder, dense = packed("tied")[0], tmp_path / "dense"
-    run("export", folder, dense, "--dense")
+    folder, floats = packed("tied")[0], tmp_path / "dense"
+    run("export", folder, floats, "--dense")
     written = [
-        run("generate", model, "--prompt", "w1 w2", "--max-new-tokens", 4) for model in (folder, dense)
+        run("generate", model, "--prompt", "w1 w2", "--max-new-tokens", 4) for model in (folder, floats)
     ]
     assert written[0] == written[1]
     data = ["--data", write_corpus(tmp_path / "text.txt", 100), "--length", 16, "--json"]
-    scores = json.loads(run("eval", folder, *data, "--reference", dense))
+    scores = json.loads(run("eval", folder, *data, "--reference", floats))
     assert scores["perplexity"] == pytest.approx(scores["reference_perplexity"], rel=1e-5)
     assert max(scores["kl"].values()) < 1e-6
 

@@ -161,7 +161,7 @@ def test_the_tokenizer_and_the_generation_settings_are_unchanged(source, outputs
 
 @pytest.mark.parametrize("form", FORMS)
 def test_the_stock_class_fails_loudly(outputs, form):
-    with pytest.raises(RuntimeError, match="mismatch"):
+    with pytest.raises((RuntimeError, ValueError), match=r"mismatch|trust_remote_code"):
         AutoModelForCausalLM.from_pretrained(outputs[form], trust_remote_code=False)
 
 

@@ -106,6 +106,12 @@ class LatentAttention:
             raise ValueError(
                 f"latents cannot be kept in a {type(cache).__name__}; use a dynamic or static cache"
             )
+        for latent, projection in ((self.choice.key, module.k_proj), (self.choice.value, module.v_proj)):
+            if latent is not None and latent.form is not projection:
+                raise ValueError(
+                    "the latent cache would skip the adapter around k_proj or v_proj; load the model "
+                    "without latent_cache"
+                )
         hidden = args[0] if args else kwargs["hidden_states"]
         attend = partial(self._attend, stock, cache, hidden, kwargs.get("position_ids"))
         return args, {**kwargs, self.cache_keyword: None, "rankfold_attend": attend}

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -175,6 +175,31 @@ class Tucker(Form):
 
 
 _FORMS = {"dense": Dense, "low-rank": LowRank, "pivot": Pivot, "tucker": Tucker}
+
+
+class DenseLinear(Dense, nn.Linear): ...  # type: ignore[misc]
+
+
+class LowRankLinear(LowRank, nn.Linear): ...  # type: ignore[misc]
+
+
+class PivotLinear(Pivot, nn.Linear): ...  # type: ignore[misc]
+
+
+class TuckerLinear(Tucker, nn.Linear): ...  # type: ignore[misc]
+
+
+_LINEAR: dict[type, Any] = {
+    cls.__bases__[0]: cls for cls in (DenseLinear, LowRankLinear, PivotLinear, TuckerLinear)
+}
+
+
+def pass_as_linear(root: nn.Module) -> None:
+    """peft adapts only a Linear. Forms are not born so, as vLLM replaces every Linear by its own."""
+    for module in root.modules():
+        if type(module) in _LINEAR:
+            module.__class__ = _LINEAR[type(module)]
+            module._is_hf_initialized = True  # type: ignore[assignment]  # it has no matrix to initialise
 
 
 def _connect(block: nn.Module, members: list[Form]) -> None:

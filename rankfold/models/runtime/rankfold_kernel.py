@@ -2,7 +2,7 @@
 
 The kernels compute (nibble − 8) · scale + offset, with a scale and an offset for each group of columns. Up
 to 4 bits, a code is one nibble. A wider one is 16 · high + low, so its matrix is laid out as [high | low] and
-meets the input twice. torch's int8 kernel cannot serve, as it has only one scale for each row.
+meets the input twice.
 """
 
 import torch
@@ -13,6 +13,7 @@ from .rankfold_packing import unpack_bits
 
 GROUP = 64  # columns that share a scale and a zero
 TILE_ROWS = 64  # the kernels' layouts mix entries only within runs of this many rows
+ROW_AXES = {"ready": 0, "grid": 1}
 
 
 def has_int4_kernel(device: torch.device) -> bool:
@@ -53,6 +54,10 @@ def kernel_grid(scales: Tensor, zeros: Tensor, bits: int) -> Tensor:
     return pad(grid, (0, 0, 0, -len(scales) % TILE_ROWS)).contiguous()
 
 
+def scales_in(grid: Tensor, groups: int) -> Tensor:
+    return grid[-groups:, :, 0].T
+
+
 def kernel_product(x: Tensor, tiles: Tensor, grid: Tensor, bits: int) -> Tensor:
     """[tokens, columns] to [tokens, padded rows]."""
     if x.shape[1] % GROUP:
@@ -65,7 +70,7 @@ def _bytes(tiles: Tensor, places: Tensor) -> Tensor:
     return tiles.flatten().view(torch.uint8).view(-1, places.numel() // 2)
 
 
-def nibble_places(grid: Tensor) -> Tensor:
+def code_places(grid: Tensor) -> Tensor:
     """Where each nibble of a matrix with this grid lies in its tile, [tile rows, nibbles of a row]."""
     # The layout is undocumented and differs by device. Packing each entry's own index, one hexadecimal digit
     # at a time, shows where it goes.

@@ -1,22 +1,15 @@
 """The ways one matrix is stored. Calling any of them on x gives x Wᵀ."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear, pad
 
+from . import rankfold_bytes, rankfold_kernel
 from .rankfold_kernel import GROUP as GROUP
-from .rankfold_kernel import (
-    TILE_ROWS,
-    codes_in,
-    has_int4_kernel,
-    kernel_grid,
-    kernel_product,
-    nibble_places,
-    to_kernel_layout,
-)
+from .rankfold_kernel import TILE_ROWS, has_int4_kernel
 from .rankfold_packing import pack_bits, unpack_bits
 
 Spec = dict[str, Any]
@@ -180,7 +173,8 @@ class RepackedMatrix(Matrix):
     def __init__(self, rows: int, columns: int) -> None:
         super().__init__(rows, columns)
         for name in self.derived:
-            self.register_buffer(name, None, persistent=False)
+            # Not yet `persistent=False`: accelerate's offloading fails on such a buffer that is None.
+            self.register_buffer(name, None)
         self.prepared = False
 
     def stored(self) -> dict[str, Tensor]:
@@ -194,11 +188,14 @@ class RepackedMatrix(Matrix):
     def prepare(self) -> None:
         self.prepared = True
         if self.ready is None and not any(b.is_meta for b in self.buffers()) and (new := self._repacked()):
-            self._buffers.update(new | dict.fromkeys(self.replaced))
+            self._buffers.update(dict.fromkeys(self.replaced))
+            for name, tensor in new.items():
+                self.register_buffer(name, tensor, persistent=False)
 
     def _restore(self) -> None:
         if self.ready is not None:
-            self._buffers.update(self.stored() | dict.fromkeys(self.derived))
+            for name, tensor in (self.stored() | dict.fromkeys(self.derived)).items():
+                self.register_buffer(name, tensor)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
@@ -210,6 +207,31 @@ class RepackedMatrix(Matrix):
         super()._load_from_state_dict(*args)
         if self.prepared:
             self.prepare()
+
+
+def kernel_for(ready: Tensor) -> Any:
+    """The module that laid these codes out."""
+    return rankfold_bytes if ready.dtype == torch.int8 else rankfold_kernel
+
+
+class SlicedProduct(torch.autograd.Function):
+    """x Wᵀ, decoding a run of W's rows at a time. Plain autograd would keep them all for the gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, matrix: "IntegerMatrix") -> Tensor:
+        ctx.matrix, y = matrix, None
+        for rows, run in matrix.decoded_runs():
+            part = multiply(x, run)
+            y = part.new_empty(*x.shape[:-1], matrix.rows) if y is None else y
+            y[..., rows] = part
+        return x.new_empty(*x.shape[:-1], 0) if y is None else y
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        total = gradient.new_zeros(*gradient.shape[:-1], ctx.matrix.columns, dtype=torch.float32)
+        for rows, run in ctx.matrix.decoded_runs():
+            total += gradient[..., rows] @ run.to(gradient.dtype)
+        return total, None
 
 
 class IntegerMatrix(RepackedMatrix):
@@ -245,28 +267,39 @@ class IntegerMatrix(RepackedMatrix):
         return [slice(start, min(start + step, self.rows)) for start in range(0, self.rows, step)]
 
     def _scales(self) -> Tensor:
-        return self.scales if self.ready is None else self.grid[-self.zeros.shape[1] :, : self.rows, 0].T
+        if self.ready is None:
+            return self.scales
+        return kernel_for(self.ready).scales_in(self.grid, self.zeros.shape[1])[: self.rows]
 
     def _places(self) -> Tensor | None:
-        return None if self.ready is None else nibble_places(self.grid)
+        return None if self.ready is None else kernel_for(self.ready).code_places(self.grid)
 
     def _codes(self, rows: slice | Tensor, places: Tensor | None) -> Tensor:
-        if self.ready is None or places is None:
+        if self.ready is None:
             return unpack_bits(self.codes[rows], self.bits)[:, : self.columns]
-        return codes_in(self.ready, places, self.bits, rows)[:, : self.columns]
+        return kernel_for(self.ready).codes_in(self.ready, places, self.bits, rows)[:, : self.columns]
+
+    def _laid_out(self, kernel: Any, runs: Iterable[Tensor]) -> Tensor:
+        parts = [
+            kernel.to_kernel_layout(unpack_bits(run, self.bits)[:, : self.columns], self.bits) for run in runs
+        ]
+        return torch.cat(parts, kernel.ROW_AXES["ready"])
 
     def _repacked(self) -> dict[str, Tensor]:
         if self.scales.dtype != torch.bfloat16 or not self.rows or not has_int4_kernel(self.codes.device):
             return {}
-        tiles = [to_kernel_layout(self._codes(rows, None), self.bits) for rows in self.runs()]
-        return {"ready": torch.cat(tiles), "grid": kernel_grid(self.scales, self.zeros, self.bits)}
+        tall = self.codes.is_cpu and self.rows >= rankfold_bytes.LEAST_ROWS
+        kernel = rankfold_bytes if tall and self.bits > 4 else rankfold_kernel
+        return {
+            "ready": self._laid_out(kernel, self.codes.split(self.run_rows)),
+            "grid": kernel.kernel_grid(self.scales, self.zeros, self.bits),
+        }
 
     def stored(self) -> dict[str, Tensor]:
         assert self.ready is not None
         places = self._places()
         codes = [pack_bits(self._codes(rows, places), self.bits) for rows in self.runs()]
-        tiles = [to_kernel_layout(unpack_bits(run, self.bits)[:, : self.columns], self.bits) for run in codes]
-        if not torch.equal(torch.cat(tiles), self.ready):
+        if not torch.equal(self._laid_out(kernel_for(self.ready), codes), self.ready):
             raise RuntimeError(
                 f"cannot read back the int4 layout of torch {torch.__version__} on {self.ready.device}"
             )
@@ -288,7 +321,7 @@ class IntegerMatrix(RepackedMatrix):
     def row_tensors(self) -> dict[str, int]:
         if self.ready is None:
             return {"codes": 0, "scales": 0, "zeros": 0}
-        return {} if self.rows % TILE_ROWS else {"ready": 0, "grid": 1, "zeros": 0}
+        return {} if self.rows % TILE_ROWS else kernel_for(self.ready).ROW_AXES | {"zeros": 0}
 
     def blank(self, rows: int) -> Matrix:
         return IntegerMatrix(rows, self.columns, self._scales().dtype, self.bits)
@@ -302,23 +335,28 @@ class IntegerMatrix(RepackedMatrix):
         groups.sub_(zeros[..., None].to(scales.dtype)).mul_(scales[..., None])
         return groups.flatten(1)[:, : self.columns]
 
+    def decoded_runs(self) -> Iterator[tuple[slice, Tensor]]:
+        places = self._places()
+        return ((rows, self.decode(rows, places)) for rows in self.runs())
+
     def dense(self) -> Tensor:
-        weights, places = self._scales().new_empty(self.rows, self.columns), self._places()
-        for rows in self.runs():
-            weights[rows] = self.decode(rows, places)
+        weights = self._scales().new_empty(self.rows, self.columns)
+        for rows, run in self.decoded_runs():
+            weights[rows] = run
         return weights
 
     def _suits_kernel(self, x: Tensor) -> bool:
-        few = 0 < x.numel() <= _INT4_KERNEL_TOKENS * self.columns
+        # vLLM compiles one graph for all lengths, from its longest.
+        few = torch.compiler.is_compiling() or 0 < x.numel() <= _INT4_KERNEL_TOKENS * self.columns
         return self.ready is not None and few and x.dtype == torch.bfloat16 and not _needs_gradient(x)
 
     def _decoded_product(self, x: Tensor) -> Tensor:
-        return super().forward(x)
+        return SlicedProduct.apply(x, self) if _needs_gradient(x) else super().forward(x)
 
     def forward(self, x: Tensor) -> Tensor:
         if (tiles := self.ready) is None or not self._suits_kernel(x):
             return self._decoded_product(x)
-        y = kernel_product(x.reshape(-1, self.columns), tiles, self.grid, self.bits)
+        y = kernel_for(tiles).kernel_product(x.reshape(-1, self.columns), tiles, self.grid, self.bits)
         if self.rows % TILE_ROWS:
             y = y[:, : self.rows].contiguous()
         return y.view(*x.shape[:-1], self.rows)

@@ -7,13 +7,16 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
-from .rankfold_forms import install_forms, prepare_forms
+from .rankfold_forms import install_forms, pass_as_linear, prepare_forms
 from .rankfold_probe import check_mode, install_latent_cache
+from .rankfold_tools import clear_hint, list_for_pipelines
+from .rankfold_vllm import built_by_vllm, install_for_vllm
 
 FORMAT_VERSION = 2
 ENTRY = "modeling_rankfold"
 _PARTS = (
     "attention",
+    "bytes",
     "forms",
     "kernel",
     "latents",
@@ -22,6 +25,8 @@ _PARTS = (
     "probe",
     "sharing",
     "tables",
+    "tools",
+    "vllm",
     "model",
 )
 
@@ -39,9 +44,11 @@ def modelling_files(imports: Iterable[str]) -> dict[str, bytes]:
     # transformers fetches only the files that the entry itself imports.
     names = [f"rankfold_{part}" for part in _PARTS]
     lines += [f"from .{name} import __name__ as _  # noqa: F401" for name in names[:-1]]
-    lines += ["from .rankfold_model import Compressed"]
+    lines += ["from .rankfold_model import Compressed", "from .rankfold_tools import ConfigLoader"]
     for _, name in classes:
         lines += ["", "", f"class Rankfold{name}(Compressed, {name}):", "    pass"]
+    models = "".join(f"Rankfold{name}, " for _, name in classes).rstrip()
+    lines += ["", "", "class RankfoldConfig(ConfigLoader):", f"    models = ({models})"]
     files = {f"{name}.py": Path(__file__).with_name(f"{name}.py").read_bytes() for name in names}
     return files | {f"{ENTRY}.py": "\n".join([*lines, ""]).encode()}
 
@@ -56,20 +63,32 @@ class Compressed:
     latent_cache: str | None = None
 
     def __init__(self, config: Any, *args: Any, **kwargs: Any) -> None:
+        clear_hint(config)
         super().__init__(config, *args, **kwargs)  # type: ignore[call-arg]
         check_format(config.rankfold)
-        specs = config.rankfold["modules"]
-        if self.base_model is self:  # as AutoModel builds it
-            prefix, has_head = f"{self.base_model_prefix}.", self.get_output_embeddings() is not None
-            specs = {n.removeprefix(prefix): s for n, s in specs.items() if has_head or s["form"] != "head"}
+        specs, is_base = config.rankfold["modules"], self.base_model is self  # as AutoModel builds it
+        if is_base:
+            specs = {name.removeprefix(f"{self.base_model_prefix}."): spec for name, spec in specs.items()}
+        if built_by_vllm(config):
+            # vLLM learns how a model scales its logits by building the whole around its base model. That
+            # works only if the two know each other's classes, and fails without a word.
+            self.__class__ = self._stock_class()
+            if is_base:
+                install_for_vllm(self, specs)
+            return
+        if is_base and self.get_output_embeddings() is None:
+            specs = {name: spec for name, spec in specs.items() if spec["form"] != "head"}
         install_forms(self, specs)  # type: ignore[arg-type]
+        pass_as_linear(self)  # type: ignore[arg-type]
+
+    @classmethod
+    def _stock_class(cls) -> Any:
+        return next(base for base in cls.__mro__ if not issubclass(base, Compressed))
 
     def initialize_weights(self) -> None:
         # For a class from outside the library, transformers skips each module that has no tensor of its own,
         # though some of those compute their children's constants. So this runs as the stock class.
-        stock: Any = object.__new__(
-            next(base for base in type(self).__mro__ if not issubclass(base, Compressed))
-        )
+        stock = object.__new__(self._stock_class())
         stock.__dict__ = self.__dict__
         stock.initialize_weights()
 
@@ -85,6 +104,7 @@ class Compressed:
         if absent := sorted([*info["missing_keys"], *(key for key, *_ in info["mismatched_keys"])]):
             raise ValueError(f"the checkpoint lacks {len(absent)} tensors, such as {absent[0]}")
         prepare_forms(model)
+        list_for_pipelines(model)
         if latent_cache:
             install_latent_cache(model, latent_cache)
             model.latent_cache = latent_cache

@@ -12,8 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .rankfold_kernel import nibble_places
-from .rankfold_matrices import IntegerMatrix, Spec, integer_bits, multiply
+from .rankfold_matrices import IntegerMatrix, SlicedProduct, Spec, integer_bits, kernel_for
 
 
 def is_table(spec: Spec) -> bool:
@@ -22,27 +21,6 @@ def is_table(spec: Spec) -> bool:
 
 def table_specs(specs: dict[str, Spec]) -> dict[str, Spec]:
     return {name: spec for name, spec in specs.items() if is_table(spec)}
-
-
-class _SlicedProduct(torch.autograd.Function):
-    """x Wᵀ, decoding a run of W's rows at a time. Plain autograd would keep them all for the gradient."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, table: "TableMatrix") -> Tensor:
-        ctx.table, y = table, None
-        for rows in table.runs():
-            part = multiply(x, table.decode(rows))
-            y = part.new_empty(*x.shape[:-1], table.rows) if y is None else y
-            y[..., rows] = part
-        assert y is not None
-        return y
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        total = gradient.new_zeros(*gradient.shape[:-1], ctx.table.columns, dtype=torch.float32)
-        for rows in ctx.table.runs():
-            total += gradient[..., rows] @ ctx.table.decode(rows).to(gradient.dtype)
-        return total, None
 
 
 class TableMatrix(IntegerMatrix):
@@ -54,13 +32,14 @@ class TableMatrix(IntegerMatrix):
 
     def _repacked(self) -> dict[str, Tensor]:
         tensors = super()._repacked() if self.is_head else {}
-        return tensors | {"places": nibble_places(tensors["grid"])} if tensors else {}
+        places = kernel_for(tensors["ready"]).code_places(tensors["grid"]) if tensors else None
+        return tensors if places is None else tensors | {"places": places}
 
     def _places(self) -> Tensor | None:
         return self.places
 
     def _decoded_product(self, x: Tensor) -> Tensor:
-        return _SlicedProduct.apply(x, self)
+        return SlicedProduct.apply(x, self)
 
     def forward(self, x: Tensor) -> Tensor:
         if x.is_floating_point():
