@@ -55,7 +55,8 @@ def describe_table(table: Table, choice: Choice, value_bytes: int) -> Matrix:
 
 
 def _widening(m: int, n: int, bits: int) -> int:
-    """In the kernel's layout a code takes one nibble or two, and 64 nibbles have a scale and an offset."""
+    """In the kernel's layout a code takes one nibble or two, and 64 nibbles have a scale and an offset.
+    A CPU has a slightly smaller layout for tall matrices."""
     groups, planes = -(-n // GROUP), 1 + (bits > 4)
     loaded = -(-m // TILE_ROWS) * TILE_ROWS * groups * planes * (GROUP // 2 + 4) + m * groups
     return loaded - Encoding(2).dense(m, n, bits)

@@ -9,7 +9,7 @@ _ACCURACY = re.compile(r"(^|_)(acc|em|exact_match)($|[_,])")
 
 
 class Sizes(BaseModel):
-    """Bytes of tensors. `resident` is what the model's tensors take once it is loaded."""
+    """Bytes of tensors. `resident` is the most that the model's tensors take once it is loaded."""
 
     targets_before: int
     targets_budget: int

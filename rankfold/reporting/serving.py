@@ -21,4 +21,4 @@ def serving_commands(report: Report, folder: str) -> list[str]:
     path = shlex.quote(folder if folder.startswith(("/", "./", "../")) else f"./{folder}")
     if not _needs_code(report):
         return [f"{fetch}vllm serve {path}"]
-    return [f"{fetch}transformers serve {path} --trust-remote-code"]
+    return [f"{fetch}{engine} serve {path} --trust-remote-code" for engine in ("transformers", "vllm")]
