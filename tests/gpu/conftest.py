@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 import pytest
 import torch
 from support.forked import forked
+from support.shared_gpu import shared_gpu
 from support.simulated_device import SimulatedDevice
 
 REAL = bool(os.environ.get("RANKFOLD_TEST_GPU"))
@@ -22,9 +23,9 @@ def gpus():
 
     @contextmanager
     def use(count):
-        if REAL and torch.cuda.device_count() < count:
-            pytest.skip(f"needs {count} GPUs, and this machine has {torch.cuda.device_count()}")
         with ExitStack() as stack:
+            if REAL and torch.cuda.device_count() < count:
+                stack.enter_context(shared_gpu(count))
             if not REAL:
                 stack.enter_context(SimulatedDevice(gpus=count))
             if not REAL and count > 1:
