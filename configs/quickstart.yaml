@@ -1,4 +1,5 @@
 # A small chat model, calibrated on text that it writes itself. Runs on two CPU cores.
+# To serve the result: transformers serve ./out/quickstart --trust-remote-code
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 output: out/quickstart
 size: 105MB   # of 272 MB

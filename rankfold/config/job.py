@@ -14,7 +14,7 @@ from pydantic import (
     model_validator,
 )
 
-from rankfold.config.recipe import METHODS, Method, Precision, Recipe
+from rankfold.config.recipe import METHODS, Format, Method, Precision, Recipe
 from rankfold.config.section import Count, Location, PathText, Positive, Section, Text, Texts
 from rankfold.config.sources import Calibration, Evaluation
 from rankfold.config.units import size_name
@@ -46,12 +46,14 @@ def checked_model_name(name: str) -> str:
 Bytes = Annotated[ByteSize, Field(gt=0)]
 
 
-def _recipe(method: Method, precision: Precision, refine: bool, options: dict[str, Any]) -> Recipe:
-    """The method's settings, adapted to `precision` and `refine`, then overridden by `options`."""
+def _recipe(
+    method: Method, precision: Precision, refine: bool, options: dict[str, Any], stock: bool = False
+) -> Recipe:
+    """The method's settings, adapted to the job's other keys, then overridden by `options`."""
     settings = dict(METHODS[method])
     if precision != "source":
         settings["form"] = "low-rank"
-    if precision == "remap":  # its rows are scored in the source's shapes
+    if precision == "remap" or stock:  # both need the source's shapes
         settings["drop_channels"] = False
     if precision in _ROUNDED_IN_ORDER or refine:
         settings["sequential"] = True
@@ -147,8 +149,12 @@ class Job(Section):
     )
     precision: Precision = Field(
         default="source",
-        description="How weights are stored. Default: `auto` with `size`, and `source` with `keep`.",
+        description="How weights are stored. Default: `auto` with `size` or `format`, else `source`.",
         json_schema_extra=lambda schema: schema.__delitem__("default"),
+    )
+    format: Format = Field(
+        default="rankfold",
+        description="`compressed-tensors` gives a stock checkpoint of whole integer matrices, for vLLM.",
     )
     refine: bool = Field(default=False, description="Gradient steps on each fitted layer.")
     options: dict[str, Any] = Field(default={}, description="Overrides of the method's settings.")
@@ -165,9 +171,10 @@ class Job(Section):
     @model_validator(mode="before")
     @classmethod
     def _default_precision(cls, fields: Any) -> Any:
-        if isinstance(fields, dict) and fields.get("size") is not None and _suits_auto_precision(fields):
-            return {"precision": "auto"} | fields
-        return fields
+        if not isinstance(fields, dict):
+            return fields
+        rounds = fields.get("size") is not None or fields.get("format") == "compressed-tensors"
+        return {"precision": "auto"} | fields if rounds and _suits_auto_precision(fields) else fields
 
     @field_validator("model")
     @classmethod
@@ -254,9 +261,25 @@ class Job(Section):
             raise ValueError("`precision: remap` keeps every channel; remove `options.drop_channels`")
         return self
 
+    @model_validator(mode="after")
+    def _fits_format(self) -> Self:
+        needs = {
+            "`precision: auto` or `int4`": self.precision not in _ROUNDED_IN_ORDER,
+            "every channel; remove `options.drop_channels`": self.recipe.drop_channels,
+            "K and V at full rank; remove `kv_keep`": self.kv_keep,
+        }
+        if self.is_stock and (need := next((need for need, unmet in needs.items() if unmet), None)):
+            raise ValueError(f"`format: compressed-tensors` holds whole integer matrices, and needs {need}")
+        return self
+
+    @property
+    def is_stock(self) -> bool:
+        """Whether the output is in the compressed-tensors layout, which needs no code of ours."""
+        return self.format == "compressed-tensors"
+
     @property
     def recipe(self) -> Recipe:
-        return _recipe(self.method, self.precision, self.refine, self.options)
+        return _recipe(self.method, self.precision, self.refine, self.options, self.is_stock)
 
     @property
     def target_patterns(self) -> list[str]:

@@ -8,6 +8,7 @@ from rankfold.config.section import Count, Fraction, Natural, Positive, Section
 
 Method = Literal["auto", "io-svd", "ftc", "io-ftc", "svd", "svd-llm", "obd-llm", "seq-svd"]
 Precision = Literal["auto", "source", "remap", "int8", "int4"]
+Format = Literal["rankfold", "compressed-tensors"]
 
 
 class Recipe(Section):

@@ -29,7 +29,9 @@ def _stored(context: Context) -> Tensors:
     """What decomposing found of every matrix, under full names. The singular vectors stay in the store."""
     plan, keys, found = context.plan, context.keys, Tensors()
     for index in (index for index, groups in enumerate(plan.targets) if groups):
-        for key in [keys.spectrum(index)] + [keys.costs(index)] * plan.recipe.predicts_kl:
+        for key in [keys.spectrum(index)] * plan.needs_spectra + [
+            keys.costs(index)
+        ] * plan.recipe.predicts_kl:
             own = context.store.read(key, lambda name: not name.endswith(".V")).tensors
             found |= {plan.checkpoint.prefix(index) + name: values for name, values in own.items()}
     for table in plan.tables:
@@ -62,11 +64,20 @@ class _Pricing:
 
     def offer(self, name: str, ladder: Ladder) -> Offer:
         rule, highest = self.plan.recipe.allocation, self.highest.get(name)
-        if rule == "uniform":
+        if rule == "uniform" or len(ladder.sizes) == 1:
             return allocation.uniform_offer(ladder).up_to(highest)
         if rule == "first-order":
             return allocation.first_order_offer(ladder, self.stored[f"{name}.scores"]).up_to(highest)
         return allocation.hull_offer(ladder, self.costs(name, ladder))
+
+    def joint_offer(self, ladders: dict[str, Ladder]) -> Offer:
+        """For matrices that take one rung between them."""
+        name, first = next(iter(ladders.items()))
+        if len(ladders) == 1:
+            return self.offer(name, first)
+        sizes = torch.stack([ladder.sizes for ladder in ladders.values()]).sum(0)
+        harm = torch.stack([self.costs(*own) for own in ladders.items()]).sum(0)
+        return allocation.hull_offer(replace(first, sizes=sizes), harm)
 
 
 def _padded(ladders: list[Ladder]) -> Ladder:
@@ -127,14 +138,16 @@ def _compute(context: Context, budget: Budget) -> Artifact:
     pricing = _Pricing(plan, {} if plan.recipe.allocation == "uniform" else _stored(context))
     ladders = plan.ladders()
     masks, cost = _narrow(pricing, ladders, room) if plan.mlps else ({}, 0.0)
-    offers = [pricing.offer(name, ladder) for name, ladder in ladders.items()]
+    offers = [pricing.joint_offer({name: ladders[name] for name in names}) for names in plan.joined]
     coarse = plan.encoding.rounding == "auto" or plan.tables
     rungs, choices = (allocation.allocate_coarse if coarse else allocation.allocate)(offers, room), {}
-    for (name, ladder), offer, rung in zip(ladders.items(), offers, rungs, strict=True):
+    for names, offer, rung in zip(plan.joined, offers, rungs, strict=True):
         rank, size, bits = (
             int(own[rung]) for own in (offer.ladder.ranks, offer.ladder.sizes, offer.ladder.bits)
         )
-        choices[name] = [rank if rank < ladder.ranks.max() else None, size, bits]
+        for name in names:
+            own = size if len(names) == 1 else plan.encoding.dense(*plan.shapes[name], bits)
+            choices[name] = [rank if rank < ladders[names[0]].ranks.max() else None, own, bits]
     predicted = cost + allocation.total_cost(offers, rungs) if plan.recipe.predicts_kl else None
     return Artifact(masks, {"shares": choices, "predicted_kl": predicted})
 

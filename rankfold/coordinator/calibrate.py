@@ -39,13 +39,13 @@ def calibrate(context: Context) -> None:
 
 
 def decompose(context: Context, budget: Budget) -> None:
-    recipe, keys, has = context.plan.recipe, context.keys, context.store.has
+    plan, recipe, keys, has = context.plan, context.plan.recipe, context.keys, context.store.has
     missing = [
         index
         for index, fitted in keys.fitted(budget).items()
-        if not has(keys.spectrum(index))
-        or (recipe.keeps_basis and not (has(keys.basis(index)) or has(fitted)))
+        if (plan.needs_spectra and not has(keys.spectrum(index)))
+        or (plan.needs_spectra and recipe.keeps_basis and not (has(keys.basis(index)) or has(fitted)))
         or (recipe.predicts_kl and not (has(keys.costs(index)) or has(keys.allocation(budget))))
     ]
-    if recipe.needs_spectra and missing:
+    if missing:
         context.spread("decompose", decompose_layer, {index: (context.task(index),) for index in missing})

@@ -8,6 +8,7 @@ from rankfold.errors import InputError
 from rankfold.models.checkpoint import Checkpoint
 from rankfold.models.convert import ExportFormat, write_converted
 from rankfold.models.layout_check import check_layout
+from rankfold.reporting.documents import export_documents
 from rankfold.reporting.progress import Progress
 from rankfold.storage.disk import naming_full_disk
 from rankfold.storage.locations import check_apart
@@ -52,6 +53,9 @@ def convert(model: str, location: str, layout: type[ExportFormat], trust_remote_
     ):
         _check_output(output, checkpoint)  # a job may have ended there before we had the lock
         size = write_converted(checkpoint, export_format, folder, advance)
+        names, option = [path.name for path in folder.iterdir()], layout.option.removeprefix("--")
+        for name, content in export_documents(checkpoint, option, places.output, size, names).items():
+            (folder / name).write_bytes(content)
         if _change_times(checkpoint) != times:
             raise InputError(f"model: {model} was written to during the export; wait for its job to end")
     return size

@@ -11,7 +11,9 @@ from rankfold.cluster.feeder import in_rounds
 from rankfold.coordinator.allocate import Allocation
 from rankfold.coordinator.context import Context
 from rankfold.coordinator.describe import describe, describe_table, growth_in_memory
+from rankfold.models.pack_quantized import quantization_config
 from rankfold.models.runtime.rankfold_forms import Spec
+from rankfold.models.runtime.rankfold_matrices import integer_bits
 from rankfold.models.runtime.rankfold_model import modelling_files
 from rankfold.models.writing import ShardWriter, describing_files, to_json, total_size
 from rankfold.planning.plan import Budget
@@ -92,6 +94,7 @@ def _write_shards(
     ones that see both the source and the folder. If none does, the coordinator writes them."""
     engine, checkpoint, pool = context.engine, context.plan.checkpoint, context.engine.pool
     engine.feeder.open(checkpoint)
+    stock = context.plan.job.is_stock
     written = [shard for own in pool.run(stage.written_so_far) for shard in own]
     layers = sorted(set(range(checkpoint.depth)) - {shard.layer for shard in written})
     tasks = [
@@ -103,14 +106,23 @@ def _write_shards(
         for own in in_rounds(tasks, writers or [0]):
             if writers:
                 done = pool.run_each(
-                    stage.export_shard, {w: (checkpoint.id, folder, t) for w, t in own.items()}
+                    stage.export_shard, {w: (checkpoint.id, folder, stock, t) for w, t in own.items()}
                 )
             else:
-                done = [stage.write_shard(context.store, checkpoint, folder, own[0])]
+                done = [stage.write_shard(context.store, checkpoint, folder, stock, own[0])]
             for shard in done:
                 written.append(shard)
                 advance(shard.shard.file)
     return sorted(written, key=lambda shard: shard.shard.file)
+
+
+def _describing_files(context: Context, forms: dict[str, Spec]) -> dict[str, bytes]:
+    checkpoint = context.plan.checkpoint
+    if not (context.plan.job.is_stock and forms):
+        return describing_files(checkpoint.blueprint, forms)
+    widths = {name: integer_bits(spec["matrix"]) or 0 for name, spec in forms.items()}
+    quantization = {"quantization_config": quantization_config(checkpoint, widths)}
+    return {"config.json": to_json(checkpoint.blueprint.config | quantization)}
 
 
 def export(context: Context, budget: Budget, allocation: Allocation, staging: Staging) -> None:
@@ -131,6 +143,8 @@ def export(context: Context, budget: Budget, allocation: Allocation, staging: St
             for member in (member for group in plan.targets[layer.layer] for member in group.members):
                 name = checkpoint.prefix(layer.layer) + member.name
                 matrices[name] = describe(name, member, layer, value_bytes)
+                if plan.job.is_stock:  # its shards have the hub's names, which may be others
+                    matrices[name].bytes_after = allocation.choices[name].size
                 if spec := layer.fitted.weights.forms.get(member.name):
                     forms[name] = spec
     for table in plan.tables:
@@ -148,18 +162,18 @@ def export(context: Context, budget: Budget, allocation: Allocation, staging: St
         keep=budget.keep,
         size=budget.limit,
         bytes=Sizes(
-            targets_before=plan.target_bytes,
+            targets_before=plan.target_bytes - plan.copied_bytes,
             targets_budget=budget.size,
             targets_after=sum(matrix.bytes_after for matrix in matrices.values()),
-            model_before=plan.model_bytes,
+            model_before=plan.model_bytes - plan.copied_bytes,
             quantised_source=checkpoint.quantised_bytes or None,
             model_after=total_size(shards),
-            resident=total_size(shards) - plan.carried_bytes + growth,
+            resident=total_size(shards) - plan.carried_bytes + (0 if plan.job.is_stock else growth),
         ),
         predicted_kl=allocation.predicted_kl,
         guards_fired=sum(matrix.guard_retries > 0 for matrix in matrices.values()),
         matrices=matrices,
     )
-    files = describing_files(checkpoint.blueprint, forms) | {REPORT: to_json(report.model_dump())}
+    files = _describing_files(context, forms) | {REPORT: to_json(report.model_dump())}
     with naming_full_disk(staging.folder):
         ShardWriter(staging.folder, checkpoint).finish(shards, files)

@@ -40,7 +40,9 @@ def round_tables(context: Context, choices: dict[str, Choice]) -> None:
         for rows, key in keys.table_rows(table, bits).items():
             if not context.store.has(key):
                 parts.append(Part(plan.checkpoint.id, (f"{table.name}.weight",), rows=rows))
-                tasks.append((RowsTask(statistics, plan.recipe, bits, key),))
+                tasks.append(
+                    (RowsTask(statistics, plan.recipe, bits, plan.table_encoding(table).symmetric, key),)
+                )
     if tasks:
         with context.engine.stage("fit", len(tasks), "round tables") as advance:
             context.engine.feeder.open(plan.checkpoint)

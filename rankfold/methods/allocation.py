@@ -30,7 +30,7 @@ class Ladder:
         the source's rank, where m × n is what remains of it."""
         lowest, full = max(1, math.ceil(floor * (m * n // (m + n)))), full or min(m, n)
         ranks = torch.arange(min(m, n) - 1, 0, -1)
-        ranks = ranks[(ranks >= lowest) & (ranks % multiple == 0)]
+        ranks = ranks[(ranks >= lowest) & (ranks % multiple == 0) & (not encoding.stock)]
         rungs = [torch.tensor([[full], [encoding.dense(m, n)], [0]])] * (encoding.rounding == "auto")
         for bits in encoding.widths or (0,):
             dense, sizes = encoding.dense(m, n, bits), encoding.factored(m, n, ranks, bits)

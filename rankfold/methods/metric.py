@@ -78,6 +78,13 @@ def factor_size(width: int, device: str) -> int:
     return sum((width - start) * min(step, width - start) for start in range(0, width, step))
 
 
+def factor_flops(width: int, device: str) -> int:
+    """Of `_cholesky`: a third of the cube, and more where there are few panels."""
+    step = _panel_width(width, device)
+    panels = ((start, min(step, width - start)) for start in range(0, width, step))
+    return sum(2 * (width - start) * own * (start + own) + 4 * own**3 // 3 for start, own in panels)
+
+
 def _cholesky(gram: Gram, diagonal: Tensor, order: Tensor, team: Team) -> list[Tensor]:
     """Left-looking, with each panel's rows shared out. A failure leaves NaNs, which reach the last panel."""
     width, step, panels = len(order), _panel_width(len(order), order.device.type), list[Tensor]()

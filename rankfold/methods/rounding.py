@@ -49,10 +49,15 @@ def ends(groups: Tensor) -> tuple[Tensor, Tensor]:
     return groups.amin(-1, keepdim=True).clamp_max(0), groups.amax(-1, keepdim=True).clamp_min(0)
 
 
-def _grids(W: Tensor, top: Tensor, importance: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def _grids(
+    W: Tensor, top: Tensor, importance: Tensor, dtype: torch.dtype, symmetric: bool
+) -> tuple[Tensor, Tensor]:
     """Each group's scale and zero point: the clipping with the least weighted rounding error."""
     groups, weights, top = in_groups(W), in_groups(importance), top[:, None, None]
     low, high = ends(groups)
+    if symmetric:  # the zero point is the middle code, which has one more below it than above
+        step = torch.maximum(-low / (top + 1), high / (top - 1))
+        low, high = -step * (top + 1), step * (top - 1)
     deepest = (4 / (top + 1)).clamp_max(0.6)  # the coarser the grid, the more it gains from clipping
     smallest = torch.finfo(dtype).tiny * torch.finfo(dtype).eps
     trials = []
@@ -60,6 +65,7 @@ def _grids(W: Tensor, top: Tensor, importance: Tensor, dtype: torch.dtype) -> tu
         clip = 1 - deepest * trial / (_CLIPS - 1)
         scales = (clip * (high - low) / top).clamp_min(max(smallest, 1e-30)).to(dtype).float()
         zeros = ((top - (high + low) / scales) / 2).round().clamp_min(0).minimum(top)
+        zeros = ((top + 1) / 2).expand_as(zeros) if symmetric else zeros
         rounded = (groups / scales).round_().clamp_(-zeros, top - zeros).mul_(scales)
         trials.append(
             torch.stack([rounded.sub_(groups).square_().mul_(weights).sum(2), scales[..., 0], zeros[..., 0]])
@@ -69,13 +75,13 @@ def _grids(W: Tensor, top: Tensor, importance: Tensor, dtype: torch.dtype) -> tu
     return scales.gather(0, best)[0], zeros.gather(0, best)[0]
 
 
-def _round_rows(W: Tensor, top: Tensor, metric: Metric, dtype: torch.dtype) -> Rounded:
+def _round_rows(W: Tensor, top: Tensor, metric: Metric, dtype: torch.dtype, symmetric: bool) -> Rounded:
     """`top` is each row's highest code."""
     assert metric.order is not None and metric.diagonal is not None
     order, block, importance = metric.order, _BLOCK[W.device.type], metric.diagonal.float()
     height = max(1, _GRID_VALUES[W.device.type] // W.shape[1])
     parts = zip(W.split(height), top.split(height), strict=True)
-    found = (_grids(rows.float(), tops, importance, dtype) for rows, tops in parts)
+    found = (_grids(rows.float(), tops, importance, dtype, symmetric) for rows, tops in parts)
     scales, zeros = map(torch.cat, zip(*found, strict=True))
     groups, steps, lowest = order // GROUP, scales.T.contiguous(), -zeros.T.contiguous()
     errors = W.T.index_select(0, order).float()  # a column of W until it is rounded, then its error
@@ -94,7 +100,12 @@ def _round_rows(W: Tensor, top: Tensor, metric: Metric, dtype: torch.dtype) -> R
 
 
 def round_groups(
-    W: Tensor, bits: Tensor | int, metric: Metric, dtype: torch.dtype, team: Team = ALONE
+    W: Tensor,
+    bits: Tensor | int,
+    metric: Metric,
+    dtype: torch.dtype,
+    team: Team = ALONE,
+    symmetric: bool = False,
 ) -> Rounded:
     """Rounds W's columns one by one, strongest input first, each toward what offsets the errors so far.
 
@@ -104,7 +115,7 @@ def round_groups(
     its own `bits`.
     """
     rows, top = rows_of(team, len(W)), (torch.zeros(len(W), device=W.device) + bits).exp2().round() - 1
-    own = _round_rows(W[rows], top[rows], metric, dtype)
+    own = _round_rows(W[rows], top[rows], metric, dtype, symmetric)
     return Rounded(*(gather_rows(team, part, len(W)) for part in (own.codes, own.scales, own.zeros)))
 
 

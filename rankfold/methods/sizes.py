@@ -10,6 +10,7 @@ Ranks = TypeVar("Ranks", int, Tensor)
 
 GROUP = 64  # columns that share a scale and a zero point
 INDEX_BYTES = 4
+_SHAPE_BYTES = 16
 _WIDTHS = {"int4": (4,), "auto": (8, 7, 6, 5, 4, 3, 2)}
 
 
@@ -20,16 +21,21 @@ class Encoding:
     value_bytes: int
     rounding: str = "source"  # or "int8", "int4", "auto"
     pivot: bool = False
+    stock: bool = False  # compressed-tensors' layout: no factors, and zero points as narrow as the codes
+    symmetric: bool = False  # that layout's embedding: no zero points, and no code across two words
 
     @property
     def widths(self) -> tuple[int, ...]:
         """The bit widths of the grouped integers that a matrix may be rounded to."""
-        return _WIDTHS.get(self.rounding, ())
+        return tuple(bits for bits in _WIDTHS.get(self.rounding, ()) if not (self.symmetric and 32 % bits))
 
     def largest(self, m: int, n: int) -> int:
         return self.dense(m, n, 4 * (self.rounding == "int4"))
 
     def dense(self, m: int, n: int, bits: int = 0) -> int:
+        if bits and self.stock:
+            zero_points = 0 if self.symmetric else -(-m * bits // 32) * 4
+            return m * n * bits // 8 + n // GROUP * (m * self.value_bytes + zero_points) + _SHAPE_BYTES
         if bits:
             return m * self._grouped_row(n, bits)
         if self.rounding == "int8":
@@ -49,7 +55,7 @@ class Encoding:
         """The highest that fits, where 4 bits stand for a choice of widths. min(m, n) if the whole fits."""
         bits = 4 * bool(self.widths)
         # Below 3 bits a weight, truncating costs less than rounding further.
-        if self.dense(m, n, 3 if self.rounding == "auto" else bits) <= room:
+        if self.stock or self.dense(m, n, 3 if self.rounding == "auto" else bits) <= room:
             return min(m, n)
         return int((self.factored(m, n, torch.arange(1, min(m, n)), bits) <= room).sum())
 

@@ -4,7 +4,8 @@ import re
 import uuid
 from collections.abc import Callable, Container, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from copy import copy
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
@@ -81,11 +82,11 @@ class Checkpoint:
         self.tied = dict(model.all_tied_weights_keys)
         self._parts = parts = dict(self.names.parts)
         self._check(model.state_dict())
-        for copy, first in list(self.tied.items()):
-            if copy in parts and first in parts and not self._same(parts[copy][0], parts[first][0]):
-                del self.tied[copy]  # transformers also leaves such a pair untied
-            elif copy in parts:
-                parts.setdefault(first, parts.pop(copy))
+        for tied, first in list(self.tied.items()):
+            if tied in parts and first in parts and not self._same(parts[tied][0], parts[first][0]):
+                del self.tied[tied]  # transformers also leaves such a pair untied
+            elif tied in parts:
+                parts.setdefault(first, parts.pop(tied))
         self.converted = {name for name in self.names.parts if self.names.converted(name)}
         self.dtypes = {name: DTYPES[headers[keys[0]].dtype] for name, keys in parts.items()}
         shapes = model.state_dict()
@@ -120,6 +121,18 @@ class Checkpoint:
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in self.__dict__.items() if name != "names"}
+
+    def untied(self) -> "Checkpoint":
+        """The same model, where each tied tensor is a copy of its own."""
+        twin = copy(self)
+        twin.id, twin.tied = uuid.uuid4().hex, {}
+        twin.blueprint = replace(
+            self.blueprint, config=self.blueprint.config | {"tie_word_embeddings": False}
+        )
+        for name in ("_parts", "dtypes", "sizes"):
+            known = getattr(self, name)
+            setattr(twin, name, known | {tied: known[first] for tied, first in self.tied.items()})
+        return twin
 
     def is_visible(self) -> bool:
         """Whether this machine can read the files that the checkpoint was opened on."""
@@ -161,7 +174,7 @@ class Checkpoint:
             raise InputError(f"model: {type(model).__name__} has no head that predicts the next token")
 
     def _check(self, wanted: Tensors) -> None:
-        parts, partners = self._parts, {first: copy for copy, first in self.tied.items()} | self.tied
+        parts, partners = self._parts, {first: tied for tied, first in self.tied.items()} | self.tied
         for name, tensor in wanted.items():
             if name in self.tied and name.startswith(f"{self.layer_path}."):
                 raise InputError(

@@ -11,14 +11,18 @@ from transformers.pytorch_utils import Conv1D
 
 from rankfold.errors import InputError
 from rankfold.models.checkpoint import Checkpoint, Part, Tensors, Weights
-from rankfold.models.pack_quantized import packed_tensors, packed_widths, quantization_config, with_columns
+from rankfold.models.pack_quantized import (
+    PARTS,
+    packed_tensors,
+    packed_widths,
+    quantization_config,
+    with_columns,
+)
 from rankfold.models.runtime.rankfold_forms import Form, projection_shape
 from rankfold.models.runtime.rankfold_matrices import GROUP, build_matrix, integer_bits
 from rankfold.models.runtime.rankfold_tables import table_specs
 from rankfold.models.streaming import StreamedModel
 from rankfold.models.writing import ShardWriter, to_json, total_size
-
-_PARTS = ("codes", "scales", "zeros")
 
 
 class ExportFormat(Protocol):
@@ -85,7 +89,7 @@ class CompressedTensorsFormat(ExportFormat):
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint, self._model = checkpoint, checkpoint.blueprint.skeleton()
-        self._widths = packed_widths(checkpoint, self._model)
+        self._widths = packed_widths(checkpoint, self._model, checkpoint.blueprint.forms)
         if not self._widths:
             raise InputError("no module would stay in integers in that layout; export with --dense")
         quantization = quantization_config(checkpoint, self._widths)
@@ -114,7 +118,7 @@ class CompressedTensorsFormat(ExportFormat):
             full_name = self._checkpoint.prefix(index) + name
             m, n = self._model.get_parameter(f"{full_name}.weight").shape
             bits, chunks = self._widths[full_name], spec.get("chunks", 1)
-            matrix = {part: _padded(weights.tensors[f"{name}.matrix.{part}"], m, chunks) for part in _PARTS}
+            matrix = {part: _padded(weights.tensors[f"{name}.matrix.{part}"], m, chunks) for part in PARTS}
             matrix = with_columns(matrix, integer_bits(spec["matrix"]) or 0, spec.get("inputs", n), bits, n)
             tensors |= packed_tensors(name, matrix, bits)
             if f"{name}.bias" in weights.tensors:
@@ -140,7 +144,7 @@ def _tables(checkpoint: Checkpoint, layout: ExportFormat, names: list[str]) -> W
     for name in table_specs(checkpoint.blueprint.forms):
         if f"{name}.matrix.codes" in names:
             prefix = f"{name}.matrix."
-            stored = checkpoint.load(Part(checkpoint.id, tuple(prefix + part for part in _PARTS), prefix))
+            stored = checkpoint.load(Part(checkpoint.id, tuple(prefix + part for part in PARTS), prefix))
             tensors |= layout.table(checkpoint, name, stored.tensors)
     return Weights(tensors, {})
 

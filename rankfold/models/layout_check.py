@@ -9,10 +9,10 @@ import torch
 from transformers.pytorch_utils import Conv1D
 from transformers.utils.versions import require_version
 
-from rankfold.errors import InputError
 from rankfold.models.blueprint import Blueprint
 from rankfold.models.checkpoint import Checkpoint, Weights
 from rankfold.models.convert import ExportFormat, write_converted
+from rankfold.models.pack_quantized import UnpackableError
 from rankfold.models.random_reference import Fault, Reference, blaming, random_reference, trial
 from rankfold.models.runtime.rankfold_forms import projection_shape
 from rankfold.models.runtime.rankfold_matrices import IntegerMatrix, Spec, integer_bits, integer_spec
@@ -58,7 +58,7 @@ def check_layout(blueprint: Blueprint, layout: type[ExportFormat]) -> None:
                 write_converted(checkpoint, layout(checkpoint), exported, lambda _: None)
                 reference.compare_loaded(type(reference.model), exported)
         except Fault as fault:
-            raise InputError(
-                f"model: rankfold cannot export `{blueprint.config['model_type']}` with {layout.option}: "
-                f"{fault}; use the job's output as it is, or try the other layout"
+            raise UnpackableError(
+                f"rankfold cannot export `{blueprint.config['model_type']}` with {layout.option}: {fault}",
+                other="try the other layout",
             ) from None

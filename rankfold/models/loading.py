@@ -11,6 +11,11 @@ from rankfold.models.files import ModelFiles
 from rankfold.models.runtime.rankfold_model import Compressed
 
 
+def _packs_embedding(blueprint: Blueprint) -> bool:
+    groups = (blueprint.quantisation or {}).get("config_groups") or {}
+    return any("Embedding" in group.get("targets", ()) for group in groups.values())
+
+
 def load(path: str | PathLike[str], trust_remote_code: bool = False, **options: Any) -> PreTrainedModel:
     source = ModelFiles(str(path), options.pop("revision", None))
     blueprint = Blueprint.read(source.folder, trust_remote_code)
@@ -21,7 +26,7 @@ def load(path: str | PathLike[str], trust_remote_code: bool = False, **options: 
     if blueprint.code:
         return AutoModelForCausalLM.from_pretrained(source.folder, trust_remote_code=True, **options)
     stock = type(blueprint.skeleton())
-    model_class: Any = (
-        type(f"Rankfold{stock.__name__}", (Compressed, stock), {}) if blueprint.forms else stock
-    )
+    # transformers initialises a stock class's embedding, and fails if that is packed. A subclass is spared.
+    bases = (Compressed, stock) if blueprint.forms else (stock,) if _packs_embedding(blueprint) else ()
+    model_class: Any = type(f"Rankfold{stock.__name__}", bases, {}) if bases else stock
     return model_class.from_pretrained(source.folder, **options)

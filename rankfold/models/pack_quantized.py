@@ -9,56 +9,70 @@ from torch.nn.functional import pad
 from transformers import PreTrainedModel
 
 from rankfold.errors import InputError
-from rankfold.models.checkpoint import Checkpoint, Tensors
+from rankfold.models.checkpoint import Checkpoint, Tensors, Weights
 from rankfold.models.names import Names
-from rankfold.models.runtime.rankfold_matrices import GROUP, integer_bits
+from rankfold.models.runtime.rankfold_matrices import GROUP, Spec, integer_bits
 from rankfold.models.runtime.rankfold_packing import pack_bits, unpack_bits
 from rankfold.models.runtime.rankfold_tables import is_table
 from rankfold.models.streaming import fill_constants
 from rankfold.models.structure import find_structure
 from rankfold.models.tensor_files import Header
+from rankfold.models.vllm_tables import takes_packed
+
+PARTS = ("codes", "scales", "zeros")
+
+
+class UnpackableError(InputError):
+    """It is worded for `rankfold export`. A job words its parts in its own way."""
+
+    def __init__(self, problem: str, remedy: str | None = None, other: str = "export with --dense") -> None:
+        super().__init__(f"{problem}; {remedy or 'use the output as it is'}, or {other}")
+        self.problem, self.remedy = problem, remedy
 
 
 def _holds(module: nn.Module) -> bool:
     return isinstance(module, nn.Linear) and not module.in_features % GROUP
 
 
-def _own_widths(checkpoint: Checkpoint, model: PreTrainedModel) -> dict[str, int]:
+def _own_widths(checkpoint: Checkpoint, model: PreTrainedModel, forms: dict[str, Spec]) -> dict[str, int]:
     widths: dict[str, int] = {}
-    for name, spec in checkpoint.blueprint.forms.items():
+    for name, spec in forms.items():
         module, bits = model.get_submodule(name), integer_bits(spec.get("matrix", {}))
         if is_table(spec):
             # vLLM takes no zero points in an embedding, and ties a head only to floats.
-            widths |= {name: bits} if bits and _holds(module) else {}
+            widths |= (
+                {name: bits} if bits and _holds(module) and takes_packed(checkpoint.blueprint, "head") else {}
+            )
         elif spec["form"] != "dense" or not bits:
-            raise InputError(
+            raise UnpackableError(
                 f"{name} is truncated or not in groups of integers, and compressed-tensors holds whole "
-                "integer matrices only; run the job with `precision: int4` and a budget that leaves full "
-                "rank, or export with --dense"
+                "integer matrices only",
+                "run the job with `format: compressed-tensors`",
             )
         elif not _holds(module):
-            raise InputError(
+            raise UnpackableError(
                 f"compressed-tensors needs Linear modules with inputs in groups of {GROUP}, "
-                f"and {name} is not one; exclude it from the job, or export with --dense"
+                f"and {name} is not one",
+                "exclude it from the job",
             )
         else:
             widths[name] = bits
     return widths
 
 
-def packed_widths(checkpoint: Checkpoint, model: PreTrainedModel) -> dict[str, int]:
+def packed_widths(checkpoint: Checkpoint, model: PreTrainedModel, forms: dict[str, Spec]) -> dict[str, int]:
     """The bits of each module that stays packed. Projections that vLLM joins all get the widest's."""
-    widths = _own_widths(checkpoint, model)
+    widths = _own_widths(checkpoint, model, forms)
     for index, layout in enumerate(find_structure(checkpoint.blueprint).layouts):
         for group in layout.groups:
             names = [checkpoint.prefix(index) + member.name for member in group.members]
             if not (rounded := [name for name in names if name in widths]):
                 continue
             if left := [name for name in names if name not in rounded]:
-                raise InputError(
+                raise UnpackableError(
                     f"{rounded[0]} is in integers and {left[0]} is not, but vLLM joins projections that read "
-                    "the same input and needs one precision for them; target or exclude them together, "
-                    "or export with --dense"
+                    "the same input and needs one precision for them",
+                    "target or exclude them together",
                 )
             widths |= dict.fromkeys(names, max(widths[name] for name in names))
     return widths
@@ -68,16 +82,15 @@ def _check_loader(model: PreTrainedModel, widths: dict[str, int], names: Names) 
     """Refuses what transformers cannot load in this layout. It takes the rounded weights out of `model`."""
 
     def refuse(reason: str) -> InputError:
-        return InputError(
-            f"transformers cannot load {type(model).__name__} as compressed-tensors, because {reason}; "
-            "use the job's output as it is, or export with --dense"
+        return UnpackableError(
+            f"transformers cannot load {type(model).__name__} as compressed-tensors, because {reason}"
         )
 
     if experts := next((name for name, _ in model.named_modules() if name.endswith(".experts")), None):
         raise refuse(f"routed experts such as {experts} would have to be rounded too, and are no targets")
     if rearranged := next(filter(names.converted, names.parts), None):
         raise refuse(f"it joins or splits stored tensors to make {rearranged}, and cannot in that layout")
-    for name in widths:
+    for name in (name for name in widths if _holds(model.get_submodule(name))):
         del model.get_submodule(name).weight
     try:
         fill_constants(model, torch.device("cpu"))
@@ -99,14 +112,20 @@ def quantization_config(checkpoint: Checkpoint, widths: dict[str, int]) -> dict[
     ignored = targets.pop(0, set())
     if len(targets) == 1 and checkpoint.head_name not in widths:  # to vLLM, a head is no Linear
         targets = {bits: {"Linear"} for bits in targets}
-    scheme = {"type": "int", "symmetric": False, "strategy": "group", "group_size": GROUP}
+    groups = [(sorted(targets[bits]), bits, False) for bits in sorted(targets)]
+    if bits := widths.get(checkpoint.embedding_name, 0):  # some of vLLM's classes give it no name
+        groups.append((["Embedding"], bits, True))
+    scheme = {"type": "int", "strategy": "group", "group_size": GROUP}
     return {
         "quant_method": "compressed-tensors",
         "format": "pack-quantized",
         "quantization_status": "compressed",
         "config_groups": {
-            f"group_{number}": {"targets": sorted(targets[bits]), "weights": {"num_bits": bits} | scheme}
-            for number, bits in enumerate(sorted(targets))
+            f"group_{number}": {
+                "targets": own,
+                "weights": {"num_bits": bits, "symmetric": symmetric} | scheme,
+            }
+            for number, (own, bits, symmetric) in enumerate(groups)
         },
         "ignore": sorted(ignored),
     }
@@ -138,3 +157,15 @@ def packed_tensors(name: str, matrix: Tensors, bits: int) -> Tensors:
         f"{name}.weight_zero_point": _words(pack_bits(matrix["zeros"].T, bits)).T,
         f"{name}.weight_shape": torch.tensor([rows, groups * GROUP]),
     }
+
+
+def packed_weights(weights: Weights) -> Tensors:
+    """Of a job that chose only what the layout holds. Its embedding was rounded without zero points."""
+    tensors = dict(weights.tensors)
+    for name, spec in weights.forms.items():
+        del tensors[f"{name}.weight"]
+        matrix = {part: tensors.pop(f"{name}.matrix.{part}") for part in PARTS}
+        tensors |= packed_tensors(name, matrix, integer_bits(spec["matrix"]) or 0)
+        if spec["form"] == "embedding":
+            del tensors[f"{name}.weight_zero_point"]
+    return tensors

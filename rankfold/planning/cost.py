@@ -30,12 +30,12 @@ def _narrow_sides(plan: Plan) -> list[int]:
 
 def basis_bytes(plan: Plan) -> int:
     """Of the singular vectors that decomposing keeps for the fit."""
-    kept = plan.recipe.keeps_basis or not plan.recipe.sequential
+    kept = plan.needs_spectra and (plan.recipe.keeps_basis or not plan.recipe.sequential)
     return kept * sum(4 * side**2 for side in _narrow_sides(plan))
 
 
 def store_bytes(plan: Plan) -> int:
-    recipe, remap = plan.recipe, plan.job.precision == "remap"
+    remap = plan.job.precision == "remap"
     spectra = 16 * sum(_narrow_sides(plan)) + basis_bytes(plan)
     spectra += sum(5 * mlp.channels for _, mlp in plan.mlps.values())
     fitted = sum(
@@ -44,4 +44,4 @@ def store_bytes(plan: Plan) -> int:
     rows = sum(4 * (member.m + member.n) for member in plan.matrices.values()) * remap * len(plan.budgets)
     text = _STORE_TEXT * len(plan.matrices) * (2 + (1 + 2 * remap) * len(plan.budgets))
     tokens = 4 * (plan.job.calibration.samples + HELD_OUT_WINDOWS) * plan.length
-    return statistics_bytes(plan) + spectra * recipe.needs_spectra + fitted + rows + text + tokens
+    return statistics_bytes(plan) + spectra * plan.needs_spectra + fitted + rows + text + tokens

@@ -14,9 +14,13 @@ from rankfold.planning import cost
 from rankfold.planning.checks import check_places, disk_problems, expected_resources, resource_problems
 from rankfold.planning.memory import compute_dtype, footprint
 from rankfold.planning.plan import Budget, Plan
+from rankfold.planning.serving import cache_tokens, engines
 from rankfold.planning.timing import rates_for, seconds_by_cause
 from rankfold.planning.work import Work
 from rankfold.reporting.forecast import Forecast, PlannedOutput
+
+# The most that integers grow by when they are loaded for torch's kernels, where 2 bits take the room of 4.
+_WIDENING = {"int4": 0.07, "auto": 0.95}
 
 
 def _rank_share(plan: Plan, encoding: Encoding, keep: float) -> float | None:
@@ -34,7 +38,8 @@ def _planned(plan: Plan, budget: Budget) -> PlannedOutput:
     pivot = plan.job.model_copy(update={"precision": "source"}).recipe.form == "pivot"
     tensors = plan.model_bytes - plan.target_bytes + targets
     sparse = plan.recipe.qkv == "tucker" and plan.recipe.core != "dense"
-    widened = plan.encoding.widths and plan.dtype == torch.bfloat16
+    widened = plan.encoding.widths and plan.dtype == torch.bfloat16 and not plan.job.is_stock
+    growth = targets * _WIDENING[plan.job.precision] if widened else 0
     return PlannedOutput(
         output=budget.output,
         keep=budget.keep,
@@ -42,6 +47,7 @@ def _planned(plan: Plan, budget: Budget) -> PlannedOutput:
         targets=targets,
         tensors=tensors,
         resident=None if sparse or widened else tensors - plan.carried_bytes,
+        cache_tokens=None if sparse else cache_tokens(plan, int(tensors - plan.carried_bytes + growth)),
         folder=plan.other_bytes + targets,
         rank_by_precision={
             "source": _rank_share(plan, replace(plain, pivot=pivot), budget.keep),
@@ -78,11 +84,13 @@ def forecast(job: JobLike) -> Forecast:
         model=plan.job.model,
         layers=plan.checkpoint.depth,
         matrices=len(plan.shapes),
-        model_bytes=plan.model_bytes,
+        model_bytes=plan.model_bytes - plan.copied_bytes,
         quantised_bytes=plan.checkpoint.quantised_bytes or None,
-        target_bytes=plan.target_bytes,
+        target_bytes=plan.target_bytes - plan.copied_bytes,
         untouched=plan.untouched(),
         outputs=[_planned(plan, budget) for budget in plan.budgets],
+        engines=engines(plan),
+        card=card,
         device=device,
         workers=workers,
         assumed=None if here else f"128 GiB of host memory{gpu * (device == 'cuda')} for each worker",

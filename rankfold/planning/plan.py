@@ -4,7 +4,7 @@ import math
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -23,6 +23,7 @@ from rankfold.models.writing import describing_files
 from rankfold.planning.cache_budget import cache_budget
 from rankfold.planning.memory import Workload
 from rankfold.planning.quantised_source import check_smaller
+from rankfold.planning.stock import check_stock, untie
 from rankfold.planning.targets import select_targets
 from rankfold.workers.sequential.solve_tucker import tucker_shapes
 
@@ -48,6 +49,12 @@ class Plan:
         check_streaming(self.checkpoint.blueprint, export=True)
         self.structure = find_structure(self.checkpoint.blueprint)
         self.targets, tables = select_targets(job, self.structure, self.checkpoint)
+        stored = sum(self.checkpoint.sizes.values())
+        if job.is_stock:
+            self.checkpoint, tables = untie(self.checkpoint, tables)
+            check_stock(self.checkpoint, self.matrices, tables)
+        # What untying adds counts among the targets, but not as the source's.
+        self.copied_bytes = sum(self.checkpoint.sizes.values()) - stored
         self.length = window_length("calibration.length", job.calibration.length, self.structure)
         self.guard_windows = guard_count(job)
 
@@ -56,7 +63,7 @@ class Plan:
             raise InputError("model: the targets are stored in several dtypes; save the model in one")
         (self.dtype,) = dtypes
         rounding = "source" if job.precision == "remap" else job.precision
-        self.encoding = Encoding(self.dtype.itemsize, rounding, self.recipe.form == "pivot")
+        self.encoding = Encoding(self.dtype.itemsize, rounding, self.recipe.form == "pivot", job.is_stock)
         # A model has one dtype for its scales.
         self.tables = [
             table for table in tables if self.checkpoint.dtypes[f"{table.name}.weight"] == self.dtype
@@ -93,6 +100,22 @@ class Plan:
             if self.recipe.narrows and all(prefix + member.name in self.matrices for member in mlp.members)
         }
 
+    @cached_property
+    def joined(self) -> list[list[str]]:
+        """The targets, in lists that take one choice. vLLM joins the projections that read one input."""
+        if not self.job.is_stock:
+            return [[name] for name in self.shapes]
+        groups = ((self.checkpoint.prefix(i), group) for i, own in enumerate(self.targets) for group in own)
+        tables = [[table.name] for table in self.tables]
+        return [[prefix + member.name for member in group.members] for prefix, group in groups] + tables
+
+    @property
+    def needs_spectra(self) -> bool:
+        return self.recipe.needs_spectra and not self.job.is_stock
+
+    def table_encoding(self, table: Table) -> Encoding:
+        return replace(self.encoding, symmetric=self.job.is_stock and table.embedding is not None)
+
     def table_slices(self, table: Table) -> list[range]:
         """Each no larger than the largest matrix, so that rounding it fits where rounding a layer does."""
         largest = max(
@@ -119,10 +142,10 @@ class Plan:
     @cached_property
     def other_bytes(self) -> int:
         """All of the output folder but the targets, rounded up."""
-        blueprint = self.checkpoint.blueprint
+        blueprint, forms = self.checkpoint.blueprint, {} if self.job.is_stock else {"": {"form": "dense"}}
         companions = self.checkpoint.companions().values()
         files = sum(path.stat().st_size for path in companions) + sum(
-            map(len, describing_files(blueprint, {"": {"form": "dense"}}).values())
+            map(len, describing_files(blueprint, forms).values())
         )
         text = (
             _TEXT_PER_TENSOR * (len(self.checkpoint.sizes) + len(self.checkpoint.carried))
@@ -152,9 +175,9 @@ class Plan:
         by_shape = {shape: self.ladder(*shape) for shape in set(self.shapes.values())}
         ladders = {name: by_shape[shape] for name, shape in self.shapes.items()}
         for table in self.tables:  # it is looked up by rows, so it has no factors
-            ladders[table.name] = ladders[table.name][
-                ladders[table.name].ranks == min(table.rows, table.columns)
-            ]
+            ladder = Ladder.of(table.rows, table.columns, self.table_encoding(table))
+            whole = ladder.ranks == min(table.rows, table.columns)
+            ladders[table.name] = ladder[whole & (ladder.bits > 0) if self.copied_bytes else whole]
         return ladders
 
     @cached_property

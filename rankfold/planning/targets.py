@@ -7,6 +7,7 @@ from rankfold.errors import InputError
 from rankfold.models.checkpoint import Checkpoint
 from rankfold.models.structure import Group, Structure
 from rankfold.models.tables import Table, find_tables
+from rankfold.planning.stock import holds_table
 from rankfold.workers.table_statistics import roles
 
 _TABLES = ("embedding", "head")
@@ -39,10 +40,12 @@ def _tables(job: Job, checkpoint: Checkpoint, named: set[str], excluded: set[str
     everything = job.size is not None and job.precision == "auto" and "all" in job.target_patterns
     wanted = set(_TABLES) if everything else named
     found = find_tables(checkpoint) if wanted - excluded else []
+    if job.is_stock:  # transformers cannot load a packed embedding in that layout, so it must be asked for
+        asked = (table for table in found if not table.embedding or named.intersection(roles(table)))
+        found = [table for table in asked if holds_table(checkpoint, table)]
     if lacking := named - excluded - {role for table in found for role in roles(table)}:
-        raise InputError(
-            f"targets: this model's code does not run with its {min(lacking)} packed; leave it out"
-        )
+        runner = "vLLM does not run this model" if job.is_stock else "this model's code does not run"
+        raise InputError(f"targets: {runner} with its {min(lacking)} packed; leave it out")
     return [
         table for table in found if wanted.intersection(roles(table)) and excluded.isdisjoint(roles(table))
     ]

@@ -13,7 +13,7 @@ from typing import Literal
 import torch
 
 from rankfold.config.sources import HELD_OUT_WINDOWS, SELF
-from rankfold.methods.metric import factor_size
+from rankfold.methods.metric import factor_flops, factor_size
 from rankfold.methods.products import packed_size
 from rankfold.models.structure import Group, Projection
 from rankfold.planning.cost import basis_bytes, statistics_bytes, stored_targets
@@ -156,7 +156,7 @@ class Work:
 
     def _decompose(self) -> Iterator[Term]:
         for group, count in self.groups.items():
-            for member in group.members:
+            for member in group.members if self.plan.needs_spectra else ():
                 side = self._narrow(member)
                 yield from self._spectrum("decompose", member, count, self.by_layer)
                 further = self.recipe.keeps_basis + 3 * (self.recipe.allocation == "first-order")
@@ -203,9 +203,8 @@ class Work:
         workers, shapes, n = self.workers if together else owners, moment_shapes(group, self.recipe), group.n
         corrected = sum(shape[0] for shape in shapes.values() if len(shape) == 2)
         flops = 2 * self._triangular(corrected, n)
-        yield Term(
-            "fit", self.solve, count * n**3 / 3 * (1 + ("R_t" in shapes)), self.workers if together else 1
-        )
+        metrics = count * factor_flops(n, self.device) * (1 + ("R_t" in shapes))
+        yield Term("fit", self.solve, metrics, self.workers if together else 1)
         for member in group.members:
             m, rank, side = member.m, ranks[member], self._narrow(member)
             if "shift" in shapes and (is_wide(member, self.recipe) or not rank or not together):

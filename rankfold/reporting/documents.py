@@ -104,3 +104,23 @@ def write_documents(reports: list[Report], source: Checkpoint) -> None:
         output.write_document(PAGE, inputs, partial(_page, output, report, reports, origin))
         if output.limit:
             output.check_size(output.size())
+
+
+def export_documents(
+    model: Checkpoint, layout: str, location: str, size: int, files: list[str]
+) -> dict[str, bytes]:
+    """For the export of `model` to `location`: its tensors take `size`. Empty without the job's report."""
+    try:
+        report = Report.model_validate_json((model.source.folder / REPORT).read_bytes())
+    except (OSError, ValueError):
+        log.warning("the export has no card and no report, as the model has no readable %s", REPORT)
+        return {}
+    sizes, origin = report.bytes, Origin.of_output(model.source, report)
+    report.export, report.output = layout, location
+    sizes.targets_after += size - sizes.model_after
+    sizes.model_after = sizes.resident = size
+    return {
+        REPORT: _report_json(report, float("inf")),
+        CARD: render_card(report, origin, files, bool(model.blueprint.code), model.blueprint.sees),
+        PAGE: render_page(report, [report], origin),
+    }

@@ -10,6 +10,7 @@ class PlannedOutput(BaseModel):
     targets: int
     tensors: int
     resident: int | None  # None where it depends on the data, as for a sparse core or bit widths
+    cache_tokens: int | None  # of an ordinary KV cache that fit beside it on one GPU of `Forecast.card`
     folder: int  # an upper bound, with the tokenizer and every other file
     # The share of full rank that each precision leaves at these bytes; None where it cannot reach them.
     rank_by_precision: dict[str, float | None]
@@ -24,6 +25,8 @@ class Forecast(BaseModel):
     target_bytes: int
     untouched: dict[str, int]  # the bytes that are no target, by kind
     outputs: list[PlannedOutput]
+    engines: list[str]  # that load the outputs
+    card: int | None  # `cluster.device_memory`
     device: str
     workers: int
     assumed: str | None  # the hardware, where it is not this machine's

@@ -33,17 +33,28 @@ class Origin:
         hub_id = source.name if source.on_hub else cached and cached[1].replace("--", "/")
         return cls(hub_id or source.folder.name, hub_id, _licence(source))
 
+    @classmethod
+    def of_output(cls, output: ModelFiles, report: Report) -> "Origin":
+        """From what an output's own card says of it."""
+        hub_id = _front_matter(output).get("base_model")
+        hub_id = hub_id if isinstance(hub_id, str) else None
+        return cls(hub_id or PurePosixPath(report.job["model"]).name, hub_id, _licence(output))
+
 
 def _licence(source: ModelFiles) -> dict[str, Any]:
+    stated = _front_matter(source)
+    return {key: stated[key] for key in _LICENCE_KEYS if stated.get(key)}
+
+
+def _front_matter(source: ModelFiles) -> dict[str, Any]:
     card = source.folder / "README.md"
     try:
         if source.on_hub and not card.exists():
             card = Path(huggingface_hub.hf_hub_download(source.name, card.name, revision=source.folder.name))
-        stated = huggingface_hub.metadata_load(card) or {}
+        return huggingface_hub.metadata_load(card) or {}
     except (OSError, ValueError, yaml.YAMLError) as error:  # a model needs no card
         log.debug("no licence id from %s: %s", card, error)
         return {}
-    return {key: stated[key] for key in _LICENCE_KEYS if stated.get(key)}
 
 
 def _short(name: str) -> str:

@@ -8,7 +8,8 @@ from rankfold.reporting.report import Report
 
 def _needs_code(report: Report) -> bool:
     changed = any(m.form != "dense" or m.bytes_after != m.bytes_before for m in report.matrices.values())
-    return report.job["trust_remote_code"] or (changed and report.job.get("format") != "compressed-tensors")
+    stock = report.export or report.job.get("format") == "compressed-tensors"
+    return report.job["trust_remote_code"] or (changed and not stock)
 
 
 def serving_commands(report: Report, folder: str) -> list[str]:

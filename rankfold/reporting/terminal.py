@@ -1,6 +1,6 @@
 """Results as text for a terminal."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import chain
 
 from rich.cells import cell_len
@@ -82,6 +82,15 @@ def _rank(share: float | None) -> str:
     return "out of reach" if share is None else f"{share:.0%}"
 
 
+def _serving(plan: Forecast) -> Iterator[str]:
+    yield f"\nLoads in {'; and '.join(plan.engines)}."
+    if not plan.card:
+        yield "Set `cluster.device_memory` to see how much KV cache fits beside it on your GPU."
+    for output in (output for output in plan.outputs if plan.card and output.cache_tokens is not None):
+        room = f"a KV cache of about {output.cache_tokens:,} tokens" if output.cache_tokens else "no KV cache"
+        yield f"A GPU of {show_bytes(plan.card or 0)} has room for {room} beside {output.output}."
+
+
 def summarise_plan(plan: Forecast) -> RenderableType:
     sized = plan.outputs[0].size is not None
     stored = f"quantised to {show_bytes(plan.quantised_bytes)}; as floats, " if plan.quantised_bytes else ""
@@ -119,6 +128,7 @@ def summarise_plan(plan: Forecast) -> RenderableType:
             if sized
             else [Text("With `size` in place of `keep`, `auto` also chooses each matrix's bit width.")]
         ),
+        *map(Text, _serving(plan)),
         Text(),
         table(["", "uses", "needs"], rows),
         Text(f"\nTime, roughly {show_seconds(sum(plan.seconds.values()))}: {times}"),

@@ -85,6 +85,10 @@ def _budget_remedies(report: Report) -> Iterator[str]:
     job, precision = report.job, report.job["precision"]
     budget = "`size`" if report.size else "`keep`"
     truncated = any(matrix.rank or matrix.kept_shape for matrix in report.matrices.values())
+    if job.get("format") == "compressed-tensors":
+        yield f"A higher {budget}." if precision == "auto" else "`method: auto` and `precision: auto`."
+        yield "`format: rankfold`: it can also drop ranks and channels, which costs less below 3 bits."
+        return
     if precision not in ("source", "auto") and not truncated:
         finer = "int8" if precision == "int4" else "source"
         finer = "auto" if report.size and job["method"] == "auto" and not job["refine"] else finer

@@ -40,6 +40,7 @@ def publish_layer(worker: Worker, task: LayerTask, key: str, fitted: Fitted) -> 
         on_host = _moved(fitted.artifact(), "cpu")
         worker.store.write(key, on_host.artifact())
         if task.staging and shards.can_write(checkpoint, task.staging):
-            worker.background.defer(shards.write_layer, checkpoint, task.staging, task.index, on_host)
+            place = checkpoint, task.staging, task.encoding.stock
+            worker.background.defer(shards.write_layer, *place, task.index, on_host)
 
     worker.background.submit(store)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rankfold.models.checkpoint import Checkpoint, Weights
+from rankfold.models.pack_quantized import packed_weights
 from rankfold.models.writing import Shard, ShardWriter
 from rankfold.storage.hashing import file_digest
 from rankfold.workers.encoding import Fitted
@@ -30,13 +31,15 @@ def _written(staging: Path, shard: Shard, layer: int | None, fitted: Fitted) -> 
     return Written(shard, file_digest(staging / shard.file), layer, described)
 
 
-def write_outer(checkpoint: Checkpoint, staging: Path, number: int, tables: Weights) -> Written:
-    return _written(
-        staging, ShardWriter(staging, checkpoint).write_outer(number, tables), None, Fitted(tables)
-    )
+def write_outer(checkpoint: Checkpoint, staging: Path, stock: bool, number: int, tables: Weights) -> Written:
+    stored = Weights(packed_weights(tables), {}) if stock else tables
+    shard = ShardWriter(staging, checkpoint, hub_names=stock).write_outer(number, stored)
+    return _written(staging, shard, None, Fitted(tables))
 
 
-def write_layer(checkpoint: Checkpoint, staging: Path, index: int, fitted: Fitted) -> Written:
-    untouched = checkpoint.load(checkpoint.layer(index, without=fitted.weights.tensors))
-    shard = ShardWriter(staging, checkpoint).write_layer(index, (untouched | fitted.weights).tensors)
+def write_layer(checkpoint: Checkpoint, staging: Path, stock: bool, index: int, fitted: Fitted) -> Written:
+    """`stock` asks for the compressed-tensors layout."""
+    weights = checkpoint.load(checkpoint.layer(index, without=fitted.weights.tensors)) | fitted.weights
+    tensors = packed_weights(weights) if stock else weights.tensors
+    shard = ShardWriter(staging, checkpoint, hub_names=stock).write_layer(index, tensors)
     return _written(staging, shard, index, fitted)

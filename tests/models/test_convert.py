@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 import rankfold
 from rankfold.cli import app
 from rankfold.models.convert import CompressedTensorsFormat, DenseFormat
+from rankfold.reporting.report import Report
 
 
 def export(*args):
@@ -133,5 +134,21 @@ def test_a_layout_that_loads_wrongly_is_refused_before_it_is_written(
     )
     result = export(source, tmp_path / "new", layout.option)
     assert result.exit_code == 2 and cause in result.stderr
-    assert result.stderr.startswith(f"error: model: rankfold cannot export `llama` with {layout.option}")
+    assert result.stderr.startswith(f"error: rankfold cannot export `llama` with {layout.option}")
     assert not (tmp_path / "new").exists()
+
+
+@pytest.mark.parametrize("option", ["--dense", "--compressed-tensors"])
+def test_an_export_keeps_a_card_and_a_report_with_its_own_size(job, corpus, tmp_path, option):
+    source = save_model(tmp_path / "model", intermediate_size=192)
+    (source / "README.md").write_text("---\nlicense: mit\n---\n")
+    evaluation = {"data": str(corpus), "samples": 2}
+    (first,) = rankfold.run(job(model=source, precision="int4", keep=0.3, evaluation=evaluation))
+    for _ in range(2):  # the second replaces the first
+        assert export(tmp_path / "out", tmp_path / "new", option).exit_code == 0
+    report = Report.model_validate_json((tmp_path / "new" / "report.json").read_bytes())
+    assert report.bytes.model_after == sum(t.nbytes for t in tensors_of(tmp_path / "new").values())
+    assert report.perplexity == first.perplexity
+    card, page = ((tmp_path / "new" / name).read_text() for name in ("README.md", "report.html"))
+    assert "license: mit" in card and option in card and option in page
+    assert "vllm serve ./new\n" in card and "trust" not in card and str(tmp_path) not in card + page

@@ -140,10 +140,9 @@ def test_a_readme_in_a_folder_that_is_no_result_is_refused(quick, tmp_path):
     rankfold.run(quick())
     command = ["export", str(tmp_path / "out"), str(tmp_path / "dense"), "--dense"]
     assert CliRunner().invoke(app, command).exit_code == 0
-    assert not set(DOCUMENTS) & {path.name for path in (tmp_path / "dense").iterdir()}
     (tmp_path / "dense" / "README.md").write_text("Mine.")
-    assert "holds other files" in CliRunner().invoke(app, command).stderr
-    with pytest.raises(rankfold.InputError, match="holds other files"):
+    assert "README.md was edited" in CliRunner().invoke(app, command).stderr
+    with pytest.raises(rankfold.InputError, match=r"README\.md was edited"):
         rankfold.run(quick(output=tmp_path / "dense"))
 
 

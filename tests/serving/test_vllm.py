@@ -17,13 +17,15 @@ from support.random_forms import (
     save_packed_tables,
     tucker,
 )
-from support.tiny import edit_weights, logits_of, random_tokens
+from support.tiny import edit_weights, logits_of, make_model, random_tokens, save_model
 from vllm_loader import Served
 
 import rankfold
 from rankfold.coordinator.convert import convert
+from rankfold.models.checkpoint import Checkpoint
 from rankfold.models.convert import CompressedTensorsFormat, DenseFormat
 from rankfold.models.runtime.rankfold_matrices import integer_spec
+from rankfold.models.vllm_tables import EMBEDDINGS
 
 TOKENS = random_tokens(1, 24)
 
@@ -120,6 +122,21 @@ def test_an_export_loads_without_our_code(kind, layout, tmp_path):
 def test_a_jobs_output(job, tmp_path):
     rankfold.run(job())
     assert error_of(Served(tmp_path / "out"), tmp_path / "out") < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("family", "tied"), [*itertools.product(EMBEDDINGS, (False, True)), ("phi3", False), ("phi3", True)]
+)
+def test_a_job_in_the_stock_format(job, tmp_path, family, tied):
+    source = save_model(tmp_path / "model", family, tie_word_embeddings=tied, **WHOLE_GROUPS)
+    targets = ["all", *["embedding"] * (family in EMBEDDINGS), *["head"] * (family in EMBEDDINGS or not tied)]
+    (report,) = rankfold.run(job(model=source, format="compressed-tensors", keep=0.16, targets=targets))
+    assert len({matrix.bits for matrix in report.matrices.values()}) > 1
+    # vLLM's compressed-tensors is too old for transformers, so the reference gets the weights as floats.
+    floats, written = make_model(family, **WHOLE_GROUPS, tie_word_embeddings=False), Checkpoint(report.output)
+    floats.load_state_dict(written.read(floats.state_dict()))
+    served = Served(report.output, trust_remote_code=False)
+    assert relative_error(served.logits(TOKENS[0]), logits_of(floats, TOKENS)[0]) < 1e-4
 
 
 @pytest.mark.parametrize(

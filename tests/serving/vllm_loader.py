@@ -28,6 +28,7 @@ from vllm.forward_context import set_forward_context
 from vllm.model_executor.kernels.linear.mixed_precision.cpu import CPUWNA16LinearKernel
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
+from vllm.model_executor.layers.quantization.compressed_tensors import compressed_tensors_embedding
 from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbedding
 from vllm.model_executor.model_loader import get_model
 from vllm.model_executor.models import registry
@@ -67,6 +68,14 @@ def run_experts(self, output, hidden_states, w1, w2, topk_weights, topk_ids, **_
     output.copy_(torch.einsum("tki,tkhi,tk->th", F.silu(gate) * up, w2[topk_ids], topk_weights))
 
 
+def look_up(ids, packed, scales, hidden, bits):
+    """As vLLM's Triton kernel reads it: no code lies across two words, and there is no zero point."""
+    shifts = torch.arange(32 // bits) * bits
+    codes = ((packed[ids][..., None] >> shifts) & (2**bits - 1)).flatten(1) - 2 ** (bits - 1)
+    return codes * scales[ids].repeat_interleave(hidden // scales.shape[1], 1)
+
+
+compressed_tensors_embedding._dequant_gather_triton = look_up
 CPUUnquantizedExperts.process_weights_after_loading = lambda self, layer: None
 CPUUnquantizedExperts.apply = run_experts
 CpuPlatform.check_and_update_config = classmethod(check_config)

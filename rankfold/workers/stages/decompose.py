@@ -44,6 +44,8 @@ def decompose_layer(worker: Worker, task: LayerTask) -> None:
                         statistics, group, member, W, near, far
                     )
             del W
+            if task.encoding.stock:  # nothing will be truncated
+                continue
             sigma, V = whitening.spectrum(near, far)
             spectra[f"{member.name}.sigma"] = sigma
             if recipe.allocation == "first-order":

@@ -40,18 +40,18 @@ def can_write(worker: Worker, checkpoint: str, staging: Path) -> bool:
     return shards.can_write(worker.reader.checkpoints[checkpoint], staging)
 
 
-def write_shard(store: Store, checkpoint: Checkpoint, staging: Path, task: ShardTask) -> Written:
+def write_shard(store: Store, checkpoint: Checkpoint, staging: Path, stock: bool, task: ShardTask) -> Written:
     number, given = task
     if not isinstance(given, list):
         return shards.write_layer(
-            checkpoint, staging, number, Fitted.of(store.read(given)) if given else Fitted()
+            checkpoint, staging, stock, number, Fitted.of(store.read(given)) if given else Fitted()
         )
     names, packed = ShardWriter(staging, checkpoint).outer_names(number), Weights({}, {})
     for rounded in given:
         if f"{rounded.table.name}.weight" in names:
             packed |= rounded.read(store)
-    return shards.write_outer(checkpoint, staging, number, packed)
+    return shards.write_outer(checkpoint, staging, stock, number, packed)
 
 
-def export_shard(worker: Worker, checkpoint: str, staging: Path, task: ShardTask) -> Written:
-    return write_shard(worker.store, worker.reader.checkpoints[checkpoint], staging, task)
+def export_shard(worker: Worker, checkpoint: str, staging: Path, stock: bool, task: ShardTask) -> Written:
+    return write_shard(worker.store, worker.reader.checkpoints[checkpoint], staging, stock, task)

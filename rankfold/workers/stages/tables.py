@@ -94,6 +94,7 @@ class RowsTask:
     statistics_keys: tuple[str, ...]
     recipe: Recipe
     bits: int
+    symmetric: bool
     key: str
 
 
@@ -102,4 +103,5 @@ def round_table_rows(worker: Worker, task: RowsTask) -> None:
     require_all([is_finite(W)], name)
     stored = [worker.store.read(key).tensors for key in task.statistics_keys]
     metric = table_metric(stored, W.shape[1], task.recipe, worker.device)
-    worker.publish({task.key: integer_part(round_groups(W, task.bits, metric, W.dtype), task.bits).tensors})
+    rounded = round_groups(W, task.bits, metric, W.dtype, symmetric=task.symmetric)
+    worker.publish({task.key: integer_part(rounded, task.bits).tensors})
