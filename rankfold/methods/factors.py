@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from rankfold.methods.products import linear, lower_inverse, symmetric_product
+from rankfold.methods.products import divide_by_lower, linear, symmetric_product
+from rankfold.methods.team import ALONE, Team, by_rows
 
 
 def balance(left: Tensor, right: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -24,21 +25,39 @@ def product_norm(left: Tensor, right: Tensor) -> Tensor:
     return (symmetric_product(left, left) * symmetric_product(right.T, right.T)).sum().sqrt()
 
 
-def pivot(left: Tensor, right: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The product as r of its own rows, and the mix of them that gives the other m − r.
-
-    Returns rows [r, n], mix [m − r, r], and `order`, with Ŵ = cat(rows, mix · rows)[order]. Pivoted LU of the
-    row-normalised left factor picks rows that keep the mix well conditioned. They are the rows that it would
-    pick from an orthonormal basis, as multiplying by a triangular matrix changes only U.
-    """
-    m, rank = left.shape
+def _row_norms(left: Tensor) -> Tensor:
     norms = left.norm(dim=1, keepdim=True)
-    norms = norms.clamp_min(1e-3 * norms.median() + 1e-30)
-    lower_upper, swaps, _ = torch.linalg.lu_factor_ex(left / norms)  # a dead component is no failure
-    rows = list(range(m))
+    return norms.clamp_min(1e-3 * norms.median() + 1e-30)
+
+
+def choose_rows(left: Tensor) -> tuple[Tensor, Tensor]:
+    """Pivoted LU of the row-normalised left factor: L and U in one matrix, and the order of its rows.
+
+    That picks rows which keep the pivot form's mix well conditioned. It would pick the same ones from
+    an orthonormal basis, as multiplying by a triangular matrix changes only U.
+    """
+    lower_upper, swaps, _ = torch.linalg.lu_factor_ex(
+        left / _row_norms(left)
+    )  # a dead component is no failure
+    rows = list(range(len(left)))
     for position, swap in enumerate(swaps.tolist()):
         rows[position], rows[swap - 1] = rows[swap - 1], rows[position]
-    permutation = torch.tensor(rows, device=left.device)
+    return lower_upper.contiguous(), torch.tensor(rows, device=left.device)
+
+
+def pivot(
+    left: Tensor, right: Tensor, choice: tuple[Tensor, Tensor] | None = None, team: Team = ALONE
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The product as r of its own rows, and the mix of them that gives the other m − r.
+
+    Returns rows [r, n], mix [m − r, r], and `order`, with Ŵ = cat(rows, mix · rows)[order]. A team must be
+    given one `choice`, from `choose_rows`.
+    """
+    (lower, permutation), rank, norms = choice or choose_rows(left), len(right), _row_norms(left)
     chosen, others = permutation[:rank], permutation[rank:]
-    mix = linear(lower_upper[rank:], lower_inverse(lower_upper[:rank], unit=True).T)
-    return linear(left[chosen], right.T), mix.mul_(norms[others]).div_(norms[chosen].T), permutation.argsort()
+
+    def mix(own: Tensor, own_norms: Tensor) -> Tensor:
+        return divide_by_lower(own, lower[:rank], unit=True).mul_(own_norms).div_(norms[chosen].T)
+
+    rows = by_rows(team, lambda own: linear(own, right.T), left[chosen])
+    return rows, by_rows(team, mix, lower[rank:], norms[others]), permutation.argsort()

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from rankfold.methods.products import linear, lower_inverse, packed_row_starts
+from rankfold.methods.products import add_linear, divide_by_lower, linear, packed_row_starts
 from rankfold.methods.team import ALONE, Team, gather_rows, rows_of
 
 TINY = 1e-30
@@ -94,10 +94,10 @@ def _cholesky(gram: Gram, diagonal: Tensor, order: Tensor, team: Team) -> list[T
         part = gram.block(order[start:][own], columns)
         part[:, own].diagonal().copy_(diagonal[columns][own])
         for earlier in panels:
-            part -= linear(earlier[-height:][own], earlier[-height:][:step])
+            add_linear(part, earlier[-height:][own], earlier[-height:][:step], -1)
         factor, failed = torch.linalg.cholesky_ex(gather_rows(team, part, height)[:step])
         factor = factor.where(failed == 0, torch.nan)
-        part = linear(part, lower_inverse(factor))
+        part = divide_by_lower(part, factor, transposed=True).contiguous()
         part[: len(factor[own])] = factor[own]
         panels.append(gather_rows(team, part, height))
     return panels
@@ -163,23 +163,23 @@ class Metric:
         """ALᵀ, the adjoint of `whiten`."""
         product = torch.zeros_like(A, memory_format=torch.contiguous_format) if self.panels else A
         for (columns, _, _), panel in zip(self.blocks(), self.panels, strict=True):
-            product[:, columns.start :] += linear(A[:, columns], panel)
+            add_linear(product[:, columns.start :], A[:, columns], panel)
         return self._unordered(product)
 
     def unwhiten(self, A: Tensor) -> Tensor:
         """AL⁻¹."""
         A = A.clone(memory_format=torch.contiguous_format)
         for columns, top, below in reversed(list(self.blocks())):
-            rest = A[:, columns] - linear(A[:, columns.stop :], below.T)
-            A[:, columns] = torch.linalg.solve_triangular(top, rest, upper=False, left=False)
+            add_linear(A[:, columns], A[:, columns.stop :], below.T, -1)
+            A[:, columns] = divide_by_lower(A[:, columns], top)
         return self._unordered(A)
 
     def whiten_gradient(self, A: Tensor) -> Tensor:
         """AL⁻ᵀ, the adjoint of `unwhiten`."""
         A = self._ordered(A)
         for columns, top, below in self.blocks():
-            A[:, columns] = torch.linalg.solve_triangular(top.T, A[:, columns], upper=True, left=False)
-            A[:, columns.stop :] -= linear(A[:, columns], below)
+            A[:, columns] = divide_by_lower(A[:, columns], top, transposed=True)
+            add_linear(A[:, columns.stop :], A[:, columns], below, -1)
         return A
 
     def multiply(self, A: Tensor) -> Tensor:

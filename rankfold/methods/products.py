@@ -9,23 +9,21 @@ from torch import Tensor
 SLICE_TOKENS = 16_384
 
 
-# Without AVX-512, oneDNN gains little on the BLAS, and loses more than that when it reorders a weight.
-_REORDERS_FAST = torch.backends.cpu.get_cpu_capability() == "AVX512"
+# On AMD processors oneDNN is two to three times as fast as torch's BLAS, but only with AVX-512.
+_ONEDNN = torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backends.mkldnn.is_available()
 
 
 def uses_onednn(x: Tensor, weight: Tensor) -> bool:
-    floats = x.dtype == weight.dtype == torch.float32
     return (
-        x.is_cpu
-        and floats
+        _ONEDNN
+        and x.is_cpu
+        and x.dtype == weight.dtype == torch.float32
         and min(x.numel(), weight.numel()) >= 4096
-        and (_REORDERS_FAST or weight.is_contiguous())
-        and torch.backends.mkldnn.is_available()
     )
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """x Wᵀ + b, without autograd. On AMD processors oneDNN is two to three times faster than torch's BLAS."""
+    """x Wᵀ + b, without autograd."""
     if uses_onednn(x, weight):
         # Given gaps between its rows, oneDNN falls back to a kernel that is a thousand times slower.
         weight = weight if weight.T.is_contiguous() else weight.contiguous()
@@ -33,10 +31,23 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return torch.nn.functional.linear(x, weight, bias)
 
 
-def lower_inverse(matrix: Tensor, unit: bool = False) -> Tensor:
-    """Of a small lower triangle. For many rows, a product with it is four times as fast as a solve."""
-    identity = torch.eye(len(matrix), dtype=matrix.dtype, device=matrix.device)
-    return torch.linalg.solve_triangular(matrix, identity, upper=False, unitriangular=unit)
+def add_linear(total: Tensor, x: Tensor, weight: Tensor, sign: int = 1) -> None:
+    """Adds ± x Wᵀ in place."""
+    if uses_onednn(x, weight):
+        total.add_(linear(x, weight), alpha=sign)
+    else:
+        total.addmm_(x, weight.T, alpha=sign)
+
+
+def divide_by_lower(A: Tensor, L: Tensor, transposed: bool = False, unit: bool = False) -> Tensor:
+    """AL⁻¹ or AL⁻ᵀ, for a small L. For many rows, a product with the inverse is faster."""
+    if len(A) < 3 * len(L):
+        return torch.linalg.solve_triangular(
+            L.T if transposed else L, A, upper=transposed, left=False, unitriangular=unit
+        )
+    identity = torch.eye(len(L), dtype=L.dtype, device=L.device)
+    inverse = torch.linalg.solve_triangular(L, identity, upper=False, unitriangular=unit)
+    return linear(A, inverse if transposed else inverse.T)
 
 
 def outer_sum(a: Tensor, b: Tensor) -> Tensor:
@@ -46,6 +57,14 @@ def outer_sum(a: Tensor, b: Tensor) -> Tensor:
     if a.is_cuda:
         return torch.mm(a.bfloat16().T, b.bfloat16(), out_dtype=torch.float32)
     return linear(a.float().T, b.float().T)
+
+
+def add_outer(total: Tensor, a: Tensor, b: Tensor) -> None:
+    """Adds `outer_sum(a, b)` in place."""
+    if a.is_cuda:
+        total += outer_sum(a, b)
+    else:
+        add_linear(total, a.float().T, b.float().T)
 
 
 def sums_of_squares(x: Tensor, *dims: int) -> list[Tensor]:
@@ -78,17 +97,21 @@ def _panel_views(packed: Tensor, width: int) -> list[tuple[int, int, Tensor]]:
     return [(start, stop, part.view(-1, stop)) for (start, stop), part in zip(panels, parts, strict=True)]
 
 
+def _by_columns(x: Tensor) -> Tensor:
+    """As oneDNN reads it. It is copied once, and not for every panel."""
+    return x.T.contiguous().T if uses_onednn(x, x) else x
+
+
 def add_gram(packed: Tensor, x: Tensor) -> None:
     """Adds Σ_t x_t x_tᵀ to a packed triangle: row panels, end to end, each cut at its diagonal block."""
-    x = x.T.contiguous().T if x.is_cpu else x.bfloat16()  # once, and not for every panel
+    x = _by_columns(x.float()) if x.is_cpu else x.bfloat16()
     for start, stop, panel in _panel_views(packed, x.shape[1]):
-        panel += outer_sum(x[:, start:stop], x[:, :stop])
+        add_outer(panel, x[:, start:stop], x[:, :stop])
 
 
 def symmetric_product(a: Tensor, b: Tensor) -> Tensor:
     """aᵀb where that is known to be symmetric, from its lower triangle, at the operands' own precision."""
-    if a.dtype == torch.float32:
-        a, b = a.T.contiguous().T, b.T.contiguous().T  # once, and not for every panel
+    a, b = _by_columns(a), _by_columns(b)
     product = a.new_empty(a.shape[1], a.shape[1])
     for start, stop in _panels(len(product)):
         product[start:stop, :stop] = linear(a[:, start:stop].T, b[:, :stop].T)

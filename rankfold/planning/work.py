@@ -223,7 +223,8 @@ class Work:
                 )
                 flops += 2 * m * n * rank * (not is_wide(member, self.recipe))
             if rank and self.plan.encoding.pivot:
-                yield Term("fit", self.solve, count * 2 * rank**2 * (m + n - 2 * rank / 3), owners)
+                yield Term("fit", self.solve, count * rank**2 * (m - rank / 3), owners)
+                flops += rank**2 * (2 * (m - rank) + 2 * n)
             if rounding:
                 yield Term(
                     "fit",

@@ -119,11 +119,13 @@ class Encoder:
     def low_rank(self, member: Projection, left: StoredMatrix, right: StoredMatrix, rank: int) -> Fitted:
         return self.form(member, {"form": "low-rank", "rank": rank}, {"left": left, "right": right})
 
+    def pivoted(self, member: Projection, rows: Tensor, mix: Tensor, order: Tensor) -> Fitted:
+        parts = {"right": self.float_part(rows), "left": self.float_part(mix)}
+        return self.form(member, {"form": "pivot", "rank": len(rows)}, parts, order=order.int())
+
     def factored(self, member: Projection, left: Tensor, right: Tensor) -> Fitted:
         if self.encoding.pivot:
-            rows, mix, order = factors.pivot(left, right)
-            parts = {"right": self.float_part(rows), "left": self.float_part(mix)}
-            return self.form(member, {"form": "pivot", "rank": len(right)}, parts, order=order.int())
+            return self.pivoted(member, *factors.pivot(left, right))
         left, right = factors.balance(left, right, self.dtype)
         if self.encoding.rounding == "int8":
             return self.low_rank(member, self.int8_part(left, 0), self.int8_part(right, 1), len(right))

@@ -5,7 +5,7 @@ from math import prod
 import torch
 from torch import Tensor
 
-from rankfold.methods.products import add_gram, outer_sum
+from rankfold.methods.products import add_gram, add_outer
 
 # Declared once for each kind of sums. The plan's memory figures come from the same declarations.
 Shapes = dict[str, tuple[int, ...]]
@@ -31,7 +31,7 @@ class Sums(dict[str, Tensor]):
         add_gram(self[name], x)
 
     def add_outer(self, name: str, a: Tensor, b: Tensor) -> None:
-        self.add(name, outer_sum(a, b))
+        add_outer(self[name], a, b)
 
 
 def weighted(x: Tensor, weights: Tensor | None) -> Tensor:

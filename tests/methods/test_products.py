@@ -8,6 +8,18 @@ from rankfold.methods import products
 from rankfold.workers.fast_linear import FastLinear
 
 
+@pytest.fixture(autouse=True, params=[False, True], ids=["BLAS", "oneDNN"])
+def library(request, monkeypatch):
+    monkeypatch.setattr(products, "_ONEDNN", request.param and torch.backends.mkldnn.is_available())
+
+
+@pytest.mark.parametrize("rows", [7, 300])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_dividing_by_a_triangle_undoes_the_product(rows, transposed):
+    L, A = (random_matrix(70, 70).tril() / 70 + torch.eye(70)).float(), random_matrix(rows, 70, 1).float()
+    assert distance(products.divide_by_lower(A @ (L.T if transposed else L), L, transposed), A) < 1e-5
+
+
 @pytest.mark.parametrize("width", [5, 256, 600])
 def test_a_packed_gram_summed_in_slices_is_the_gram(monkeypatch, width):
     monkeypatch.setattr(products, "SLICE_TOKENS", 32)

@@ -11,11 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rankfold.methods.factors import choose_rows, pivot
 from rankfold.methods.least_squares import fit_left
 from rankfold.methods.metric import Gram, Metric
 from rankfold.methods.products import linear
 from rankfold.methods.rounding import Rounded, even_out, round_groups
-from rankfold.methods.team import by_rows
+from rankfold.methods.team import Team, by_rows
 from rankfold.models.checkpoint import Weights
 from rankfold.models.structure import Projection
 from rankfold.workers.encoding import Encoder, Fitted, integer_part
@@ -34,6 +35,7 @@ class Solution:
     last_sigma: Tensor | None = None
     metric: Metric = field(default_factory=Metric)  # of the input
     notes: dict[str, Any] = field(default_factory=dict)
+    pivoted: tuple[Tensor, Tensor, Tensor] | None = None  # where the team has made its pivot form
 
 
 def _inner(targets: Targets, member: Projection) -> Tensor:
@@ -121,6 +123,22 @@ def solve(
     return solutions
 
 
+def share_pivoting(team: Team, solutions: list[Solution], owners: dict[Projection, int]) -> None:
+    """The owners choose their matrices' rows side by side, and all workers share the products."""
+    lefts = {one.member: one.left for one in solutions if isinstance(one.left, Tensor)}
+    choices = {
+        member: choose_rows(left)
+        if owners[member] == team.id
+        else (left.new_empty(left.shape), left.new_empty(len(left), dtype=torch.long))
+        for member, left in lefts.items()
+    }
+    for one in (one for one in solutions if one.member in lefts):
+        for tensor in (choice := choices.pop(one.member)):
+            team.broadcast(tensor, owners[one.member])
+        assert isinstance(one.right, Tensor)
+        one.pivoted = pivot(lefts[one.member], one.right, choice, team)
+
+
 def encode(encoder: Encoder, targets: Targets, solution: Solution) -> Fitted:
     member, left, right = solution.member, solution.left, solution.right
     bits = targets.task.choices[member.name].bits
@@ -130,6 +148,8 @@ def encode(encoder: Encoder, targets: Targets, solution: Solution) -> Fitted:
         )
     elif isinstance(right, Rounded):
         fitted = encoder.form(member, {"form": "dense"}, {"matrix": integer_part(right, bits)})
+    elif solution.pivoted:
+        fitted = encoder.pivoted(member, *solution.pivoted)
     elif isinstance(left, Tensor):
         fitted = encoder.factored(member, left, right)
     else:

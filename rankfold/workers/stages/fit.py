@@ -13,7 +13,7 @@ from rankfold.workers.encoding import Fitted
 from rankfold.workers.publishing import publish_layer, read_fitted, share
 from rankfold.workers.sequential.bases import Bases
 from rankfold.workers.sequential.moments import measure
-from rankfold.workers.sequential.solve import Solution, encode, solve
+from rankfold.workers.sequential.solve import Solution, encode, share_pivoting, solve
 from rankfold.workers.sequential.solve_tucker import is_tucker, solve_tucker
 from rankfold.workers.sequential.streams import Streams
 from rankfold.workers.sequential.targets import Targets
@@ -43,7 +43,8 @@ def _solve_group(
     """Returns the matrices that this worker owns, as they will be stored, and all that it helped to solve."""
     task, encoder = streams.task, streams.task.encoder(worker, group)
     first, statistics = task.groups.index(group), task.statistics(worker, group)
-    own = [member for number, member in enumerate(group.members, first) if worker.group.owns(number)]
+    owners = {member: worker.group.owner(number) for number, member in enumerate(group.members, first)}
+    own = [member for member, owner in owners.items() if owner == worker.group.id]
     together = task.recipe.keeps_basis and not is_tucker(task, group)
     targets = Targets(task, group, streams.source, moments, worker.group if together else ALONE)
     if is_tucker(task, group):
@@ -52,6 +53,8 @@ def _solve_group(
         group_bases = bases.take(group)
         with worker.activity.as_one_operation():
             solutions = solve(targets, statistics, group_bases, list(group.members))
+            if task.encoding.pivot:
+                share_pivoting(worker.group, solutions, owners)
     else:
         solutions = solve(targets, statistics, {}, own)
     fits = (encode(encoder, targets, one) for one in solutions if one.member in own)
