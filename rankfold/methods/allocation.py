@@ -39,6 +39,10 @@ class Ladder:
         ladder = cls(*torch.cat(rungs, 1))
         return ladder[ladder.sizes.argsort(descending=True, stable=True)]
 
+    def times(self, count: int) -> "Ladder":
+        """Of so many matrices that take one rung between them."""
+        return Ladder(self.ranks, self.sizes * count, self.bits)
+
     def __getitem__(self, rungs: Tensor | slice) -> "Ladder":
         return Ladder(self.ranks[rungs], self.sizes[rungs], self.bits[rungs])
 
@@ -77,8 +81,9 @@ def uniform_offer(ladder: Ladder) -> Offer:
 def first_order_offer(ladder: Ladder, scores: Tensor) -> Offer:
     """IO-SVD's Algorithm 2. Its heap reaches a component once all later ones have gone, that is, when the
     lowest score on offer has risen to the largest of theirs: so sorting by that maximum is the same walk."""
-    reached_at = scores.flip(0).cummax(0).values.flip(0)
-    return Offer(ladder, tail_sums(scores, ladder.ranks), reached_at[ladder.ranks[1:]])
+    scores = torch.atleast_2d(scores)  # a stack's step takes one component from each matrix
+    reached_at = scores.mean(0).flip(0).cummax(0).values.flip(0)
+    return Offer(ladder, tail_sums(scores.sum(0), ladder.ranks), reached_at[ladder.ranks[1:]])
 
 
 def hull_offer(ladder: Ladder, costs: Tensor) -> Offer:

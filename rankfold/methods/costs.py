@@ -9,6 +9,7 @@ from torch import Tensor
 from rankfold.methods.allocation import Ladder, tail_sums
 from rankfold.methods.metric import Metric
 from rankfold.methods.rounding import ends, in_groups
+from rankfold.methods.stacks import diagonal_of, pick
 
 # Where only R's diagonal is stored, a share of it stands in for the pivots. These are SmolLM2-135M's medians.
 ATTENTION_PIVOTS, MLP_PIVOTS = 0.3, 0.45
@@ -30,13 +31,13 @@ def squared_ranges(W: Tensor) -> Tensor:
 def pivots_of(metric: Metric) -> Tensor:
     """D of R = LDLᵀ, by channel: what error feedback leaves of each one's weight in the loss."""
     assert metric.order is not None
-    pivots = torch.cat([square.diagonal() for _, square, _ in metric.blocks()]).square()
-    return pivots[metric.order.argsort()]
+    pivots = torch.cat([diagonal_of(square) for _, square, _ in metric.blocks()], -1).square()
+    return pick(pivots, -1, metric.order.argsort())
 
 
 def rounding_price(ranges: Tensor, pivots: Tensor) -> Tensor:
     """Σ_ij C_ii D_j step_ij² / 24 if a group's whole range were one step. `ranges` is Σ_i C_ii range_ig²."""
-    return (ranges.double() * in_groups(pivots.double()).sum(1)).sum() / 24
+    return (ranges.double() * in_groups(pivots.double()).sum(-1)).sum(-1) / 24
 
 
 def channel_costs(input_diagonal: Tensor, through_columns: Tensor) -> Tensor:
@@ -46,9 +47,10 @@ def channel_costs(input_diagonal: Tensor, through_columns: Tensor) -> Tensor:
 
 def ladder_costs(ladder: Ladder, sigma: Tensor, price: Tensor | float = 0) -> Tensor:
     """Of each rung. Dropping a component costs σ²/2, and rounding the price over the square of its steps."""
-    leading = sigma.cumsum(0)[ladder.ranks - 1]
-    prices = torch.where(ladder.ranks < ladder.ranks.max(), _FACTORS * leading**2 / ladder.ranks, price)
-    return tail_sums(TRUNCATION * sigma**2 / 2, ladder.ranks) + rounding_costs(prices, ladder.bits)
+    sigma = torch.atleast_2d(sigma)  # a stack's costs add up
+    leading = sigma.cumsum(1).square().sum(0)[ladder.ranks - 1]
+    prices = torch.where(ladder.ranks < ladder.ranks.max(), _FACTORS * leading / ladder.ranks, price)
+    return tail_sums((TRUNCATION * sigma**2 / 2).sum(0), ladder.ranks) + rounding_costs(prices, ladder.bits)
 
 
 def rounding_costs(price: Tensor | float, bits: Tensor) -> Tensor:

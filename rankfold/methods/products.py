@@ -24,6 +24,8 @@ def uses_onednn(x: Tensor, weight: Tensor) -> bool:
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """x Wᵀ + b, without autograd."""
+    if weight.ndim > 2:
+        return torch.stack([*map(linear, x, weight)]) if uses_onednn(x[0], weight[0]) else x @ weight.mT
     if uses_onednn(x, weight):
         # Given gaps between its rows, oneDNN falls back to a kernel that is a thousand times slower.
         weight = weight if weight.T.is_contiguous() else weight.contiguous()
@@ -33,7 +35,12 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def add_linear(total: Tensor, x: Tensor, weight: Tensor, sign: int = 1) -> None:
     """Adds ± x Wᵀ in place."""
-    if uses_onednn(x, weight):
+    if weight.ndim > 2 and x.is_cpu:
+        for own in zip(total, x, weight, strict=True):
+            add_linear(*own, sign)
+    elif weight.ndim > 2:
+        total.baddbmm_(x, weight.mT, alpha=sign)
+    elif uses_onednn(x, weight):
         total.add_(linear(x, weight), alpha=sign)
     else:
         total.addmm_(x, weight.T, alpha=sign)
@@ -41,13 +48,13 @@ def add_linear(total: Tensor, x: Tensor, weight: Tensor, sign: int = 1) -> None:
 
 def divide_by_lower(A: Tensor, L: Tensor, transposed: bool = False, unit: bool = False) -> Tensor:
     """AL⁻¹ or AL⁻ᵀ, for a small L. For many rows, a product with the inverse is faster."""
-    if len(A) < 3 * len(L):
+    if A.shape[-2] < 3 * L.shape[-1]:
         return torch.linalg.solve_triangular(
-            L.T if transposed else L, A, upper=transposed, left=False, unitriangular=unit
+            L.mT if transposed else L, A, upper=transposed, left=False, unitriangular=unit
         )
-    identity = torch.eye(len(L), dtype=L.dtype, device=L.device)
+    identity = torch.eye(L.shape[-1], dtype=L.dtype, device=L.device)
     inverse = torch.linalg.solve_triangular(L, identity, upper=False, unitriangular=unit)
-    return linear(A, inverse if transposed else inverse.T)
+    return linear(A, inverse if transposed else inverse.mT)
 
 
 def outer_sum(a: Tensor, b: Tensor) -> Tensor:
@@ -93,13 +100,16 @@ def packed_row_starts(width: int, device: torch.device) -> Tensor:
 
 def _panel_views(packed: Tensor, width: int) -> list[tuple[int, int, Tensor]]:
     panels = _panels(width)
-    parts = packed.split([(stop - start) * stop for start, stop in panels])
-    return [(start, stop, part.view(-1, stop)) for (start, stop), part in zip(panels, parts, strict=True)]
+    parts = packed.split([(stop - start) * stop for start, stop in panels], -1)
+    return [
+        (start, stop, part.unflatten(-1, (-1, stop)))
+        for (start, stop), part in zip(panels, parts, strict=True)
+    ]
 
 
 def _by_columns(x: Tensor) -> Tensor:
     """As oneDNN reads it. It is copied once, and not for every panel."""
-    return x.T.contiguous().T if uses_onednn(x, x) else x
+    return x.mT.contiguous().mT if uses_onednn(x, x) else x
 
 
 def add_gram(packed: Tensor, x: Tensor) -> None:
@@ -112,17 +122,18 @@ def add_gram(packed: Tensor, x: Tensor) -> None:
 def symmetric_product(a: Tensor, b: Tensor) -> Tensor:
     """aᵀb where that is known to be symmetric, from its lower triangle, at the operands' own precision."""
     a, b = _by_columns(a), _by_columns(b)
-    product = a.new_empty(a.shape[1], a.shape[1])
-    for start, stop in _panels(len(product)):
-        product[start:stop, :stop] = linear(a[:, start:stop].T, b[:, :stop].T)
-        product[:start, start:stop] = product[start:stop, :start].T
+    width = a.shape[-1]
+    product = a.new_empty(*a.shape[:-2], width, width)
+    for start, stop in _panels(width):
+        product[..., start:stop, :stop] = linear(a[..., start:stop].mT, b[..., :stop].mT)
+        product[..., :start, start:stop] = product[..., start:stop, :start].mT
     return product
 
 
 def unpack_gram(packed: Tensor, width: int, dtype: torch.dtype = torch.float64) -> Tensor:
     """The symmetric matrix of a packed triangle."""
-    gram = packed.new_empty(width, width, dtype=dtype)
+    gram = packed.new_empty(*packed.shape[:-1], width, width, dtype=dtype)
     for start, stop, panel in _panel_views(packed, width):
-        gram[start:stop, :stop] = panel
-        gram[:start, start:stop] = panel[:, :start].T
+        gram[..., start:stop, :stop] = panel
+        gram[..., :start, start:stop] = panel[..., :start].mT
     return gram

@@ -20,11 +20,14 @@ def plain_loop(
     """The first four are [columns, rows] and contiguous. `errors` holds the weights, and each becomes its
     rounding error. Each of `aims` becomes its code less the zero point, from `lowest` to `lowest + top`,
     where `top` has a value for each row. `feedback[k, j]` is the share of column k's error that column j
-    makes up for, and is zero unless k > j."""
-    columns = zip(*(t.unbind() for t in (aims, errors, steps, lowest, lowest + top, feedback.T)), strict=True)
-    by_row = errors.T
+    makes up for, and is zero unless k > j. All but `top` may be stacks, with gaps between their matrices."""
+    columns = zip(
+        *(t.unbind(-2) for t in (aims, errors, steps, lowest, lowest + top, feedback.mT)), strict=True
+    )
+    by_row = errors.mT
     for aim, error, step, low, high, shares in reversed(list(columns)):
-        aim.addmv_(by_row, shares).div_(step).round_().clamp_(low, high)
+        aim.addmv_(by_row, shares) if aim.ndim == 1 else aim.add_(torch.bmm(shares[:, None], errors)[:, 0])
+        aim.div_(step).round_().clamp_(low, high)
         error.addcmul_(aim, step, value=-1)
 
 
@@ -33,16 +36,16 @@ def agrees_with_plain_loop(
 ) -> bool:
     seeded = torch.Generator().manual_seed(0)
     weights, feedback = (
-        torch.randn(columns, width, generator=seeded).to(device) for width in (rows, columns)
+        torch.randn(2, columns, width, generator=seeded).to(device) for width in (rows, columns)
     )
     grid, results = (torch.full_like(weights, 0.25), torch.full_like(weights, -7)), []
     top = 7.0 + 8 * (torch.arange(rows, device=device) % 2)
     for function in (plain_loop, kernel):
         aims, errors = weights.clone(), weights.clone()
         function(aims, errors, *grid, 0.1 * feedback.tril(-1), top)
-        results.append(torch.cat([aims, errors]))
+        results.append(torch.cat([aims, errors], 1))
     # A tie that is broken the other way changes the rest of its row.
-    return bool(torch.isclose(results[0], results[1], atol=1e-5).all(0).float().mean() > 0.9)
+    return bool(torch.isclose(results[0], results[1], atol=1e-5).all(1).float().mean() > 0.9)
 
 
 @cache

@@ -17,9 +17,14 @@ def kernel(
     top: tl.tensor,
     columns: int,
     rows: int,
+    stride: int,
+    errors_stride: int,
     COLUMNS: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
+    matrix = tl.program_id(1).to(tl.int64)  # of a stack
+    aims, steps, lowest = aims + matrix * stride, steps + matrix * stride, lowest + matrix * stride
+    errors, feedback = errors + matrix * errors_stride, feedback + matrix * columns * columns
     row, others = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, COLUMNS)
     inside, made = row < rows, tl.zeros((COLUMNS, ROWS), tl.float32)
     span = tl.load(top + row, inside, 0.0)
@@ -40,9 +45,10 @@ def kernel(
 def triton_loop(
     aims: Tensor, errors: Tensor, steps: Tensor, lowest: Tensor, feedback: Tensor, top: Tensor
 ) -> None:
-    columns, rows = aims.shape
+    *stack, columns, rows = aims.shape
+    assert not stack or aims.stride(0) == steps.stride(0) == lowest.stride(0)
     if rows:
-        tile = triton.next_power_of_2(columns), _ROWS
-        kernel[(triton.cdiv(rows, _ROWS),)](
-            aims, errors, steps, lowest, feedback.T.contiguous(), top, columns, rows, *tile
+        sizes = columns, rows, aims.stride(0), errors.stride(0), triton.next_power_of_2(columns), _ROWS
+        kernel[(triton.cdiv(rows, _ROWS), *stack)](
+            aims, errors, steps, lowest, feedback.mT.contiguous(), top, *sizes
         )

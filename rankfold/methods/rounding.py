@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from rankfold.methods.metric import Metric
-from rankfold.methods.products import linear
+from rankfold.methods.products import add_linear, linear
 from rankfold.methods.round_block import round_block
 from rankfold.methods.sizes import GROUP
+from rankfold.methods.stacks import diagonal_of, pick
 from rankfold.methods.team import ALONE, Team, gather_rows, rows_of
 
 _CLIPS = 6  # ranges that are tried for each group, from its whole one down
@@ -26,15 +27,15 @@ class Rounded:
 
     def dense(self) -> Tensor:
         """In float32, which holds every value of a 16-bit scale's grid exactly."""
-        group = torch.arange(self.codes.shape[1], device=self.codes.device) // GROUP
+        group = torch.arange(self.codes.shape[-1], device=self.codes.device) // GROUP
         return (
             self.codes.float()
-            .sub_(self.zeros.index_select(1, group))
-            .mul_(self.scales.index_select(1, group))
+            .sub_(self.zeros.index_select(-1, group))
+            .mul_(self.scales.index_select(-1, group))
         )
 
     def split(self, heights: list[int]) -> list["Rounded"]:
-        parts = (tensor.split(heights) for tensor in (self.codes, self.scales, self.zeros))
+        parts = (tensor.split(heights, -2) for tensor in (self.codes, self.scales, self.zeros))
         return [Rounded(*own) for own in zip(*parts, strict=True)]
 
 
@@ -53,7 +54,7 @@ def _grids(
     W: Tensor, top: Tensor, importance: Tensor, dtype: torch.dtype, symmetric: bool
 ) -> tuple[Tensor, Tensor]:
     """Each group's scale and zero point: the clipping with the least weighted rounding error."""
-    groups, weights, top = in_groups(W), in_groups(importance), top[:, None, None]
+    groups, weights, top = in_groups(W), in_groups(importance)[..., None, :, :], top[:, None, None]
     low, high = ends(groups)
     if symmetric:  # the zero point is the middle code, which has one more below it than above
         step = torch.maximum(-low / (top + 1), high / (top - 1))
@@ -68,7 +69,7 @@ def _grids(
         zeros = ((top + 1) / 2).expand_as(zeros) if symmetric else zeros
         rounded = (groups / scales).round_().clamp_(-zeros, top - zeros).mul_(scales)
         trials.append(
-            torch.stack([rounded.sub_(groups).square_().mul_(weights).sum(2), scales[..., 0], zeros[..., 0]])
+            torch.stack([rounded.sub_(groups).square_().mul_(weights).sum(-1), scales[..., 0], zeros[..., 0]])
         )
     errors, scales, zeros = torch.stack(trials, dim=1)
     best = errors.argmin(0, keepdim=True)
@@ -79,24 +80,28 @@ def _round_rows(W: Tensor, top: Tensor, metric: Metric, dtype: torch.dtype, symm
     """`top` is each row's highest code."""
     assert metric.order is not None and metric.diagonal is not None
     order, block, importance = metric.order, _BLOCK[W.device.type], metric.diagonal.float()
-    height = max(1, _GRID_VALUES[W.device.type] // W.shape[1])
-    parts = zip(W.split(height), top.split(height), strict=True)
+    height = max(1, _GRID_VALUES[W.device.type] // importance.numel())
+    parts = zip(W.split(height, -2), top.split(height), strict=True)
     found = (_grids(rows.float(), tops, importance, dtype, symmetric) for rows, tops in parts)
-    scales, zeros = map(torch.cat, zip(*found, strict=True))
-    groups, steps, lowest = order // GROUP, scales.T.contiguous(), -zeros.T.contiguous()
-    errors = W.T.index_select(0, order).float()  # a column of W until it is rounded, then its error
+    scales, zeros = (torch.cat(own, -2) for own in zip(*found, strict=True))
+    groups, steps, lowest = order // GROUP, scales.mT.contiguous(), -zeros.mT.contiguous()
+    errors = pick(W.mT, -2, order).float()  # a column of W until it is rounded, then its error
     codes = torch.empty_like(errors, dtype=torch.uint8)
     for columns, square, below in reversed(list(metric.blocks())):
-        pivots, own = square.diagonal(), errors[columns]
+        pivots, own = diagonal_of(square)[..., None, :], errors[..., columns, :]
         feedback = (square / pivots).tril_(-1).float()
-        aims = linear((below / pivots).float().T, errors[columns.stop :].T).add_(own)
-        grids = steps[groups[columns]], lowest[groups[columns]]
-        for start in reversed(range(0, len(own), block)):
+        aims = linear((below / pivots).float().mT, errors[..., columns.stop :, :].mT).add_(own)
+        step, low = (pick(grid, -2, groups[..., columns]) for grid in (steps, lowest))
+        for start in reversed(range(0, own.shape[-2], block)):
             part = slice(start, start + block)
-            round_block(aims[part], own[part], grids[0][part], grids[1][part], feedback[part, part], top)
-            aims[:start].addmm_(feedback[part, :start].T, own[part])
-        codes[order[columns]] = aims.sub_(grids[1]).to(torch.uint8)
-    return Rounded(codes.T.contiguous(), scales.to(dtype), zeros.to(torch.uint8))
+            aim, error, own_step, own_low, shares = (
+                t[..., part, :] for t in (aims, own, step, low, feedback)
+            )
+            round_block(aim, error, own_step, own_low, shares[..., part], top)
+            add_linear(aims[..., :start, :], shares[..., :start].mT, error.mT)
+        codes[..., columns, :] = aims.sub_(low).to(torch.uint8)
+    codes = pick(codes, -2, order.argsort())
+    return Rounded(codes.mT.contiguous(), scales.to(dtype), zeros.to(torch.uint8))
 
 
 def round_groups(
@@ -114,9 +119,10 @@ def round_groups(
     w_j + Σ_{k>j} (w_k − q_k) L_kj / L_jj. No inverse is needed, and no row needs another, so each may have
     its own `bits`.
     """
-    rows, top = rows_of(team, len(W)), (torch.zeros(len(W), device=W.device) + bits).exp2().round() - 1
-    own = _round_rows(W[rows], top[rows], metric, dtype, symmetric)
-    return Rounded(*(gather_rows(team, part, len(W)) for part in (own.codes, own.scales, own.zeros)))
+    m = W.shape[-2]
+    rows, top = rows_of(team, m), (torch.zeros(m, device=W.device) + bits).exp2().round() - 1
+    own = _round_rows(W[..., rows, :], top[rows], metric, dtype, symmetric)
+    return Rounded(*(gather_rows(team, part, m) for part in (own.codes, own.scales, own.zeros)))
 
 
 def even_out(right: Tensor, seed: int) -> Tensor:
@@ -124,6 +130,6 @@ def even_out(right: Tensor, seed: int) -> Tensor:
 
     The rotation is random signs and then the Hartley transform, which is orthogonal and needs no matrix.
     """
-    signs = 1 - 2 * torch.randint(2, (len(right), 1), generator=torch.Generator().manual_seed(seed))
-    waves = torch.fft.fft(right * signs.to(right.device), dim=0, norm="ortho")
+    signs = 1 - 2 * torch.randint(2, (right.shape[-2], 1), generator=torch.Generator().manual_seed(seed))
+    waves = torch.fft.fft(right * signs.to(right.device), dim=-2, norm="ortho")
     return waves.real - waves.imag

@@ -47,5 +47,7 @@ def gather_rows(team: Team, own: Tensor, count: int) -> Tensor:
 
 def by_rows(team: Team, function: Callable[..., Tensor], *matrices: Tensor) -> Tensor:
     """`function(*matrices)`, where each row of the result needs only that row of each matrix."""
+    if team.size == 1:
+        return function(*matrices)
     count = len(matrices[0])
     return gather_rows(team, function(*(matrix[rows_of(team, count)] for matrix in matrices)), count)

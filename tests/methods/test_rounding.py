@@ -126,7 +126,7 @@ if os.environ["TRITON_INTERPRET"] == "1":
     for columns, rows in [(1, 1), (20, 45), (128, 33)]:
         assert round_block.agrees_with_plain_loop(ours.triton_loop, torch.device("cpu"), columns, rows)
 else:
-    types = ["*fp32"] * 6 + ["i32"] * 2 + ["constexpr"] * 2
+    types = ["*fp32"] * 6 + ["i32"] * 4 + ["constexpr"] * 2
     signature = dict(zip(ours.kernel.arg_names, types))
     source = triton.compiler.ASTSource(ours.kernel, signature, {"COLUMNS": 128, "ROWS": 32})
     assert triton.compile(source, triton.backends.compiler.GPUTarget("cuda", 90, 32)).asm["cubin"]
