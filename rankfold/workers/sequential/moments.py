@@ -48,16 +48,18 @@ def moment_shapes(group: Group, recipe: Recipe, columns: Tensor | None = None) -
     return shapes
 
 
-def _token_weights(worker: Worker, task: LayerTask, group: Group) -> Tensor | None:
-    """[sequences, length], or None where all are 1. Sequences that judge refinement count for nothing."""
-    guard = worker.shape[0] - task.samples
-    if task.recipe.token_weights:
-        weights = task.statistics(worker, group).read("token_weights")
-    elif guard:
-        weights = torch.ones(task.samples, worker.shape[1], device=worker.device)
-    else:
-        return None
-    return torch.nn.functional.pad(weights, (0, 0, 0, guard))
+def token_weights(worker: Worker, task: LayerTask) -> list[Tensor | None]:
+    """[sequences, length] for each group, or None where all are 1. One worker reads each from the store.
+
+    Sequences that judge refinement count for nothing.
+    """
+    if not task.recipe.token_weights and task.samples == worker.shape[0]:
+        return [None] * len(task.groups)
+    weights = torch.zeros(len(task.groups), *worker.shape, device=worker.device)
+    for number, (own, group) in enumerate(zip(weights[:, : task.samples], task.groups, strict=True)):
+        if worker.group.owns(-1 - number):  # the first workers read the bases
+            own += task.statistics(worker, group).read("token_weights") if task.recipe.token_weights else 1
+    return list(worker.group.all_reduce(weights))
 
 
 def _difference(teacher: Tensor, student: Tensor, columns: Tensor | None, strength: float) -> Tensor:
@@ -68,12 +70,11 @@ def _difference(teacher: Tensor, student: Tensor, columns: Tensor | None, streng
     return spread.mul_(-kept).addcmul_(teacher, kept + (1 - kept) / strength)
 
 
-def measure(worker: Worker, streams: Streams, group: Group) -> Sums:
+def measure(worker: Worker, streams: Streams, group: Group, all_weights: Tensor | None) -> Sums:
     """Over this worker's shard."""
     recipe, columns = streams.task.recipe, streams.task.columns(group, worker.device)
     sums = Sums(moment_shapes(group, recipe, columns), worker.device)
     corrected, anchored = is_corrected(group, recipe), is_anchored(group, recipe)
-    all_weights = _token_weights(worker, streams.task, group)
     for batch in worker.batches:
         weights = None if all_weights is None else batch.part_of(all_weights).flatten()
         student = streams.student.input_of(group, batch)

@@ -12,7 +12,7 @@ from rankfold.models.structure import Group
 from rankfold.workers.encoding import Fitted
 from rankfold.workers.publishing import publish_layer, read_fitted, share
 from rankfold.workers.sequential.bases import Bases
-from rankfold.workers.sequential.moments import measure
+from rankfold.workers.sequential.moments import measure, token_weights
 from rankfold.workers.sequential.solve import Solution, encode, share_pivoting, solve
 from rankfold.workers.sequential.solve_tucker import is_tucker, solve_tucker
 from rankfold.workers.sequential.streams import Streams
@@ -65,8 +65,8 @@ def fit_layer(worker: Worker, task: LayerTask, settings: Pass, key: str) -> None
     """For each group of projections in turn: measure, reduce, solve, share. Then refine, and propagate."""
     bases, streams = Bases(worker, task), Streams(worker, task, worker.reader.take())
     fitted, solved = Fitted(), list[Solution]()
-    for group in task.groups:
-        moments = measure(worker, streams, group)
+    for group, weights in zip(task.groups, token_weights(worker, task), strict=True):
+        moments = measure(worker, streams, group, weights)
         worker.group.all_reduce(moments.flat)
         own, solutions = _solve_group(worker, streams, bases, group, moments)
         solved += solutions if settings.refine else ()
