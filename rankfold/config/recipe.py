@@ -32,6 +32,9 @@ class Recipe(Section):
     )
     input_damping: Positive = Field(default=1e-4, description="The ridge on R.")
     output_damping: Positive = Field(default=0.1, description="The ridge on C.")
+    borrowed_per_width: Annotated[float, Field(ge=0)] = Field(
+        default=1.0, description="Each routed expert also sees this times its width of all experts' tokens."
+    )
 
     allocation: Literal["uniform", "first-order", "kl"] = Field(
         default="uniform", description="How the budget is shared among the matrices."

@@ -54,7 +54,8 @@ class _Pricing:
             self.highest = {name: int(offer.ladder.ranks[rung]) for (name, offer), rung in rungs}
 
     def costs(self, name: str, ladder: Ladder) -> Tensor:
-        price = float(self.stored.get(f"{name}.rounding", 0)) * self.remaining.get(name, 1)
+        whole = self.stored.get(f"{name}.rounding", torch.zeros(1))  # a bank has one for each expert
+        price = float(whole.sum()) * self.remaining.get(name, 1)
         if self.plan.encoding.rounding == "int8":
             ladder = replace(ladder, bits=torch.full_like(ladder.bits, costs.INT8_AS_BITS))
         if f"{name}.sigma" not in self.stored:
@@ -95,14 +96,18 @@ def _narrow(pricing: _Pricing, ladders: dict[str, Ladder], room: int) -> tuple[T
     @cache
     def by_count(mlp: Mlp, member: Projection) -> tuple[list[Ladder], Ladder]:
         counts = channels.channel_counts(mlp.channels, recipe.rank_floor)
-        own = [plan.ladder(*mlp.shape(member, count), full=min(member.m, member.n)) for count in counts]
+        full = min(member.m, member.n)
+        own = [plan.ladder(*mlp.shape(member, count), full).times(member.count) for count in counts]
         return own, _padded(own)
 
     for last, (prefix, mlp) in plan.mlps.items():
         falling = (
             costs.TRUNCATION
             * recipe.channel_price
-            * pricing.stored[f"{last}.channels"].double().sort(descending=True).values
+            * torch.atleast_2d(pricing.stored[f"{last}.channels"])
+            .double()
+            .sort(descending=True)
+            .values.sum(0)
         )
         counts = torch.tensor(channels.channel_counts(mlp.channels, recipe.rank_floor))
         tables = {prefix + member.name: by_count(mlp, member)[1] for member in mlp.members}
@@ -146,7 +151,7 @@ def _compute(context: Context, budget: Budget) -> Artifact:
             int(own[rung]) for own in (offer.ladder.ranks, offer.ladder.sizes, offer.ladder.bits)
         )
         for name in names:
-            own = size if len(names) == 1 else plan.encoding.dense(*plan.shapes[name], bits)
+            own = size if len(names) == 1 else int(ladders[name].sizes[ladders[name].bits == bits])
             choices[name] = [rank if rank < ladders[names[0]].ranks.max() else None, own, bits]
     predicted = cost + allocation.total_cost(offers, rungs) if plan.recipe.predicts_kl else None
     return Artifact(masks, {"shares": choices, "predicted_kl": predicted})
@@ -162,9 +167,12 @@ def allocate(context: Context, budget: Budget) -> Allocation:
         for name, (rank, size, *bits) in stored.facts["shares"].items()
     }
     for last, mask in stored.tensors.items():
-        (prefix, mlp), kept = plan.mlps[last], mask.nonzero()[:, 0]
+        (prefix, mlp), kept = plan.mlps[last], mask.nonzero()[:, -1].view(*mask.shape[:-1], -1)
         choices[last] = replace(choices[last], columns=kept)
         for member in mlp.first:
-            rows, chunks = channel_rows(kept, mlp.channels, member.m), member.m // mlp.channels
-            choices[prefix + member.name] = replace(choices[prefix + member.name], rows=rows, chunks=chunks)
+            rows = channel_rows(kept, mlp.channels, member.m, mlp.interleaved)
+            chunks = 1 if mlp.interleaved else member.m // mlp.channels
+            choices[prefix + member.name] = replace(
+                choices[prefix + member.name], rows=rows, chunks=chunks, interleaved=mlp.interleaved
+            )
     return Allocation(choices, stored.facts["predicted_kl"])

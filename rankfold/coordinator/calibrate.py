@@ -5,6 +5,7 @@ from functools import partial
 from rankfold.cluster.pool import Step
 from rankfold.coordinator.context import Context
 from rankfold.coordinator.sweeps import run_sweep
+from rankfold.models.structure import Group
 from rankfold.planning.plan import Budget
 from rankfold.workers.stages.calibrate import calibrate_layer
 from rankfold.workers.stages.decompose import decompose_layer
@@ -19,10 +20,15 @@ def calibrate(context: Context) -> None:
     kinds = gradient_kinds(plan.recipe, plan.structure.vocabulary)
     # A new store lacks everything, so the forward sweep need not wait for the keys and their checksums.
     fresh = not context.store.folder.names("artifacts/statistics")
+
+    def is_stored(index: int, group: Group) -> bool:
+        key = keys.statistics(index, group)
+        return context.store.has(key) and context.has_slices(key, index, group)
+
     missing = {
         index: lacking
         for index, groups in enumerate(plan.targets)
-        if (lacking := [g for g in groups if fresh or not context.store.has(keys.statistics(index, g))])
+        if (lacking := [g for g in groups if fresh or not is_stored(index, g)])
     }
 
     def step(index: int) -> Step:
@@ -40,11 +46,16 @@ def calibrate(context: Context) -> None:
 
 def decompose(context: Context, budget: Budget) -> None:
     plan, recipe, keys, has = context.plan, context.plan.recipe, context.keys, context.store.has
+
+    def has_vectors(index: int) -> bool:
+        in_slices = all(context.has_slices(keys.basis(index), index, g) for g in plan.targets[index])
+        return in_slices and has(keys.basis(index)) if recipe.keeps_basis else in_slices or recipe.sequential
+
     missing = [
         index
         for index, fitted in keys.fitted(budget).items()
         if (plan.needs_spectra and not has(keys.spectrum(index)))
-        or (plan.needs_spectra and recipe.keeps_basis and not (has(keys.basis(index)) or has(fitted)))
+        or (plan.needs_spectra and not (has(fitted) or has_vectors(index)))
         or (recipe.predicts_kl and not (has(keys.costs(index)) or has(keys.allocation(budget))))
     ]
     if missing:

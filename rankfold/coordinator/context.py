@@ -11,10 +11,11 @@ from rankfold.cluster.pool import Step
 from rankfold.coordinator.keys import Keys
 from rankfold.data.sequences import Sequences
 from rankfold.data.windows import Windows
+from rankfold.models.structure import Group
 from rankfold.planning.plan import Plan
 from rankfold.storage.store import Store
 from rankfold.workers.choice import Choice
-from rankfold.workers.task import LayerTask
+from rankfold.workers.task import LayerTask, slice_key
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,11 @@ class Context:
             choices={name: choices[prefix + name] for name in names} if choices else {},
             staging=staging,
         )
+
+    def has_slices(self, key: str, index: int, group: Group) -> bool:
+        """True for a group that is no bank."""
+        slices = self.plan.structure.layouts[index].mixture_of(group).slices if group.experts else []
+        return all(self.store.has(slice_key(key, group, experts)) for experts in slices)
 
     def missing(self, keys: Mapping[int, str]) -> list[int]:
         return [index for index, key in keys.items() if not self.store.has(key)]

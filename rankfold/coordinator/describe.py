@@ -19,15 +19,17 @@ def _bits(spec: Spec) -> int | None:
     return 8 if part.get("type") == "int8" else integer_bits(part)
 
 
-def describe(name: str, member: Projection, layer: Written, value_bytes: int) -> Matrix:
+def describe(name: str, member: Projection, choice: Choice, layer: Written, value_bytes: int) -> Matrix:
     own = [
         size
         for key, size in layer.shard.sizes.items()
-        if key.startswith(f"{name}.") and key != f"{name}.bias"
+        if f"{key}.".startswith(f"{name}.") and key != f"{name}.bias"
     ]
     spec = layer.fitted.weights.forms.get(member.name, {})
     kept, chunks = (spec.get("outputs", member.m), spec.get("inputs", member.n)), spec.get("chunks", 1)
     channels = (kept[0] // chunks, member.m // chunks) if "outputs" in spec else (kept[1], member.n)
+    if choice.rows is not None and choice.interleaved:
+        channels = kept[0] // 2, member.m // 2
     narrowed = kept != (member.m, member.n)
     return Matrix(
         shape=(member.m, member.n),
@@ -36,7 +38,8 @@ def describe(name: str, member: Projection, layer: Written, value_bytes: int) ->
         bits=_bits(spec),
         kept_shape=kept if narrowed else None,
         channels=channels if narrowed else None,
-        bytes_before=member.m * member.n * value_bytes,
+        experts=member.experts or None,
+        bytes_before=member.values * value_bytes,
         bytes_after=sum(own),
         **layer.fitted.notes.get(member.name, {}),
     )
@@ -72,7 +75,7 @@ def growth_in_memory(matrix: Matrix, spec: Spec, dtype: torch.dtype) -> int:
     bits = integer_bits(spec.get("matrix") or spec.get("right") or {})
     if not bits or dtype != torch.bfloat16 or matrix.role == "embedding":
         return 0
-    return (
+    return (matrix.experts or 1) * (
         _widening(m, matrix.rank, bits) + _widening(matrix.rank, n, bits)
         if matrix.rank
         else _widening(m, n, bits)

@@ -142,7 +142,7 @@ def export(context: Context, budget: Budget, allocation: Allocation, staging: St
         else:
             for member in (member for group in plan.targets[layer.layer] for member in group.members):
                 name = checkpoint.prefix(layer.layer) + member.name
-                matrices[name] = describe(name, member, layer, value_bytes)
+                matrices[name] = describe(name, member, allocation.choices[name], layer, value_bytes)
                 if plan.job.is_stock:  # its shards have the hub's names, which may be others
                     matrices[name].bytes_after = allocation.choices[name].size
                 if spec := layer.fitted.weights.forms.get(member.name):

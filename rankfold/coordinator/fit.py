@@ -41,7 +41,7 @@ def round_tables(context: Context, choices: dict[str, Choice]) -> None:
             if not context.store.has(key):
                 parts.append(Part(plan.checkpoint.id, (f"{table.name}.weight",), rows=rows))
                 tasks.append(
-                    (RowsTask(statistics, plan.recipe, bits, plan.table_encoding(table).symmetric, key),)
+                    (RowsTask(statistics, plan.recipe, bits, plan.encoding_of(table.name).symmetric, key),)
                 )
     if tasks:
         with context.engine.stage("fit", len(tasks), "round tables") as advance:

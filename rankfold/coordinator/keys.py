@@ -96,7 +96,7 @@ class Keys:
     def table_rows(self, table: Table, bits: int) -> dict[range, str]:
         """A rounded table, slice by slice. It serves every budget that gives the table this width."""
         statistics = [self.table_statistics(role) for role in roles(table)]
-        grid = {"bits": bits} | ({"symmetric": True} if self._plan.table_encoding(table).symmetric else {})
+        grid = {"bits": bits} | ({"symmetric": True} if self._plan.encoding_of(table.name).symmetric else {})
         return {
             rows: self._key(
                 "table", _AFTER_SPECTRA, statistics=statistics, rows=[rows.start, rows.stop], **grid

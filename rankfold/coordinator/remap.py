@@ -38,7 +38,7 @@ def remap(context: Context, budget: Budget, choices: dict[str, Choice], staging:
 
         run_sweep(context, "remap", ["label"], unscored, step, truncated)
 
-    pool = {}
+    pool, places = {}, {}
     for index, task in tasks.items():
         scores = context.store.read(score_keys[index]).tensors if loss_aware else {}
         for member in (member for group in task.groups for member in group.members):
@@ -49,12 +49,15 @@ def remap(context: Context, budget: Budget, choices: dict[str, Choice], staging:
                     if loss_aware
                     else _by_position(rows, min(member.m, member.n))
                 )
-                pool[index, rows.tensor] = Candidates(rows.width, priorities)
+                if rows.experts:  # each rounds its own cheapest rows, and as many as the others
+                    priorities, order = priorities.expand(rows.experts, -1).sort(stable=True)
+                    priorities, places[index, rows.tensor] = priorities.mean(0), order.argsort()
+                pool[index, rows.tensor] = Candidates(rows.width, priorities, member.count)
     chosen: dict[int, Tensors] = defaultdict(dict)
     for (index, name), mask in zip(
         pool, choose_rows(list(pool.values()), value_bytes, budget.size), strict=True
     ):
-        chosen[index][name] = mask.clone()
+        chosen[index][name] = mask[places[index, name]] if (index, name) in places else mask.clone()
 
     work = {index: (tasks[index], truncated[index], chosen[index], final[index]) for index in missing}
     context.spread("remap", round_rows, work, "round rows")

@@ -10,7 +10,7 @@ Ranks = TypeVar("Ranks", int, Tensor)
 
 GROUP = 64  # columns that share a scale and a zero point
 INDEX_BYTES = 4
-_SHAPE_BYTES = 16
+_SHAPE_BYTES = 16  # of compressed-tensors' `weight_shape`
 _WIDTHS = {"int4": (4,), "auto": (8, 7, 6, 5, 4, 3, 2)}
 
 
@@ -22,12 +22,12 @@ class Encoding:
     rounding: str = "source"  # or "int8", "int4", "auto"
     pivot: bool = False
     stock: bool = False  # compressed-tensors' layout: no factors, and zero points as narrow as the codes
-    symmetric: bool = False  # that layout's embedding: no zero points, and no code across two words
+    symmetric: bool = False  # without zero points, as that layout's embedding and experts are
 
     @property
     def widths(self) -> tuple[int, ...]:
         """The bit widths of the grouped integers that a matrix may be rounded to."""
-        return tuple(bits for bits in _WIDTHS.get(self.rounding, ()) if not (self.symmetric and 32 % bits))
+        return _WIDTHS.get(self.rounding, ())
 
     def largest(self, m: int, n: int) -> int:
         return self.dense(m, n, 4 * (self.rounding == "int4"))
@@ -35,7 +35,8 @@ class Encoding:
     def dense(self, m: int, n: int, bits: int = 0) -> int:
         if bits and self.stock:
             zero_points = 0 if self.symmetric else -(-m * bits // 32) * 4
-            return m * n * bits // 8 + n // GROUP * (m * self.value_bytes + zero_points) + _SHAPE_BYTES
+            shapes = _SHAPE_BYTES * (1 + self.symmetric)  # an expert's gate and up may be stored apart
+            return m * n * bits // 8 + n // GROUP * (m * self.value_bytes + zero_points) + shapes
         if bits:
             return m * self._grouped_row(n, bits)
         if self.rounding == "int8":

@@ -1,5 +1,6 @@
 """A compressed checkpoint in layouts that other tools already read. Every weight keeps its value."""
 
+import dataclasses
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, ClassVar, Protocol
@@ -18,10 +19,12 @@ from rankfold.models.pack_quantized import (
     quantization_config,
     with_columns,
 )
+from rankfold.models.runtime.rankfold_experts import Bank, is_bank
 from rankfold.models.runtime.rankfold_forms import Form, projection_shape
 from rankfold.models.runtime.rankfold_matrices import GROUP, build_matrix, integer_bits
 from rankfold.models.runtime.rankfold_tables import table_specs
 from rankfold.models.streaming import StreamedModel
+from rankfold.models.structure import Projection, stock_projection
 from rankfold.models.writing import ShardWriter, to_json, total_size
 
 
@@ -50,13 +53,19 @@ class ExportFormat(Protocol):
         return {checkpoint.tied.get(weight, weight): packed.dense()}
 
 
-def _padded(rows: Tensor, count: int, chunks: int) -> Tensor:
+def _padded(rows: Tensor, count: int, chunks: int, axis: int = 0) -> Tensor:
     """With zeros after each of its `chunks` equal runs of rows, to make `count` rows in all."""
-    if len(rows) == count:
+    if rows.shape[axis] == count:
         return rows
-    whole = rows.new_zeros(chunks, count // chunks, *rows.shape[1:])
-    whole[:, : len(rows) // chunks] = rows.unflatten(0, (chunks, -1))
-    return whole.flatten(0, 1)
+    runs = rows.unflatten(axis, (chunks, -1))
+    missing = (0, 0) * (rows.ndim - axis - 1) + (0, (count - rows.shape[axis]) // chunks)
+    return pad(runs, missing).flatten(axis, axis + 1)
+
+
+def _whole_bias(member: Projection, weights: Weights) -> Tensors:
+    if (bias := weights.tensors.get(member.bias)) is None:
+        return {}
+    return {member.bias: _padded(bias, member.m, weights.forms[member.name].get("chunks", 1), bias.ndim - 1)}
 
 
 class DenseFormat(ExportFormat):
@@ -69,16 +78,13 @@ class DenseFormat(ExportFormat):
         self._model = StreamedModel(checkpoint.blueprint, torch.device("cpu"), torch.float32)
 
     def replace(self, index: int, weights: Weights) -> Tensors:
-        tensors: Tensors = {}
-        for name, form in self._model.layer(index, weights).named_modules():
-            if isinstance(form, Form):
-                stock, chunks = self._model.templates[index].get_submodule(name), form.spec.get("chunks", 1)
-                m, n = projection_shape(stock) or (0, 0)
-                W = form.dense().to(weights.tensors[f"{name}.weight"].dtype)
-                W = pad(_padded(W, m, chunks), (0, n - form.in_features))
-                tensors[f"{name}.weight"] = W.T if isinstance(stock, Conv1D) else W
-                if form.bias is not None:
-                    tensors[f"{name}.bias"] = _padded(weights.tensors[f"{name}.bias"], m, chunks)
+        tensors, layer = Tensors(), self._model.layer(index, weights)
+        for name, spec in weights.forms.items():
+            member, form = stock_projection(self._model.templates[index], name), layer.get_submodule(name)
+            assert isinstance(form, Form | Bank)
+            W = form.dense().to(weights.tensors[f"{name}.weight"].dtype)
+            W = pad(_padded(W, member.m, spec.get("chunks", 1), W.ndim - 2), (0, member.n - W.shape[-1]))
+            tensors |= {member.key: W.mT if member.transposed else W} | _whole_bias(member, weights)
         return tensors
 
 
@@ -97,10 +103,14 @@ class CompressedTensorsFormat(ExportFormat):
 
     def growth(self) -> list[str]:
         forms, widths = self._checkpoint.blueprint.forms, self._widths
+        widened = [name for name, bits in widths.items() if bits != integer_bits(forms[name]["matrix"])]
         causes = {
             "becomes floats": [name for name in table_specs(forms) if name not in widths],
             "gets the bit width of the projections that vLLM joins it with": [
-                name for name, bits in widths.items() if bits != integer_bits(forms[name]["matrix"])
+                name for name in widened if not is_bank(forms[name])
+            ],
+            "gets the widest experts' bit width, and one more bit in place of zero points": [
+                name for name in widened if is_bank(forms[name])
             ],
             "gets its dropped channels back, as zeros": [
                 name for name, spec in forms.items() if "outputs" in spec or "inputs" in spec
@@ -116,13 +126,12 @@ class CompressedTensorsFormat(ExportFormat):
         tensors: Tensors = {}
         for name, spec in weights.forms.items():
             full_name = self._checkpoint.prefix(index) + name
-            m, n = self._model.get_parameter(f"{full_name}.weight").shape
-            bits, chunks = self._widths[full_name], spec.get("chunks", 1)
-            matrix = {part: _padded(weights.tensors[f"{name}.matrix.{part}"], m, chunks) for part in PARTS}
-            matrix = with_columns(matrix, integer_bits(spec["matrix"]) or 0, spec.get("inputs", n), bits, n)
-            tensors |= packed_tensors(name, matrix, bits)
-            if f"{name}.bias" in weights.tensors:
-                tensors[f"{name}.bias"] = _padded(weights.tensors[f"{name}.bias"], m, chunks)
+            member = dataclasses.replace(stock_projection(self._model, full_name), name=name)
+            bits, rows = self._widths[full_name], (member.m, spec.get("chunks", 1), int(member.experts > 0))
+            matrix = {part: _padded(weights.tensors[f"{name}.matrix.{part}"], *rows) for part in PARTS}
+            own = integer_bits(spec["matrix"]) or 0, spec.get("inputs", member.n)
+            tensors |= packed_tensors(name, with_columns(matrix, *own, bits, member.n), bits)
+            tensors |= _whole_bias(member, weights)
         return tensors
 
     def table(self, checkpoint: Checkpoint, name: str, matrix: Tensors) -> Tensors:

@@ -12,7 +12,9 @@ from transformers.utils.versions import require_version
 from rankfold.models.blueprint import Blueprint
 from rankfold.models.checkpoint import Checkpoint, Weights
 from rankfold.models.convert import ExportFormat, write_converted
-from rankfold.models.pack_quantized import UnpackableError
+from rankfold.models.pack_quantized import PARTS, UnpackableError
+from rankfold.models.runtime.rankfold_experts import is_bank
+from rankfold.models.structure import stock_projection
 from rankfold.models.random_reference import Fault, Reference, blaming, random_reference, trial
 from rankfold.models.runtime.rankfold_forms import projection_shape
 from rankfold.models.runtime.rankfold_matrices import IntegerMatrix, Spec, integer_bits, integer_spec
@@ -34,6 +36,15 @@ def _save_rounded(reference: Reference, specs: dict[str, Spec], multiple: int, f
             else:
                 form = {"form": "dense", "matrix": integer_spec(bits)}
                 packed |= Weights(matrix.state_dict(prefix=f"{name}.matrix."), {name: form})
+    for name, spec in specs.items():
+        if is_bank(spec) and not (bank := stock_projection(reference.model, name)).n % multiple:
+            matrices = [IntegerMatrix(bank.m, bank.n, torch.float32).randomize() for _ in range(bank.experts)]
+            bank.weight(reference.model.state_dict()).copy_(torch.stack([own.dense() for own in matrices]))
+            stacks = {
+                f"{name}.matrix.{part}": torch.stack([own.state_dict()[part] for own in matrices])
+                for part in PARTS
+            }
+            packed |= Weights(stacks, {name: {"form": "dense", "matrix": integer_spec(4), "experts": bank.experts}})
     reference.save(folder, packed.forms, packed.tensors)
 
 

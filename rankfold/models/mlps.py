@@ -11,13 +11,15 @@ from torch import Tensor, nn
 _COMPARED = 3  # one channel in so many is kept
 
 
-def channel_rows(kept: Tensor, channels: int, height: int) -> Tensor:
-    """The rows that make the `kept` channels, in a matrix with one run of rows for each of gate and up."""
-    return torch.cat([kept + start for start in range(0, height, channels)])
+def channel_rows(kept: Tensor, channels: int, height: int, interleaved: bool = False) -> Tensor:
+    """The rows that make the `kept` channels, where gate and up each have a run of rows, or take turns."""
+    if interleaved:
+        return (kept[..., None] * (height // channels) + torch.arange(height // channels)).flatten(-2)
+    return torch.cat([kept + start for start in range(0, height, channels)], -1)
 
 
-def _last_input(
-    run: Callable[[], Any], layer: nn.Module, outputs: Mapping[str, Tensor], last: str, channels: int
+def last_input(
+    run: Callable[[], Any], layer: nn.Module, last: str, channels: int, outputs: Mapping[str, Tensor]
 ) -> Tensor:
     """What `last` reads when the first projections give `outputs`."""
     seen = []
@@ -37,22 +39,21 @@ def _last_input(
     return seen[0]
 
 
-def has_independent_channels(
-    run: Callable[[], Any],
-    layer: nn.Module,
+def are_independent(
+    activate: Callable[[Mapping[str, Tensor]], Tensor],
     heights: Mapping[str, int],
-    last: str,
     channels: int,
     tokens: int,
+    interleaved: bool = False,
 ) -> bool:
-    """Gives the first projections, named in `heights`, random outputs; and then only some channels' outputs.
-    Those channels must reach `last` as they did before."""
+    """Gives `activate` random outputs of the first projections, named in `heights`; and then only some
+    channels' outputs. Those channels must come out as they did before."""
     seeded = torch.Generator().manual_seed(0)
     whole = {name: torch.randn(tokens, height, generator=seeded) for name, height in heights.items()}
     kept = torch.randperm(channels, generator=seeded)[: -(-channels // _COMPARED)].sort().values
-    part = {name: values[:, channel_rows(kept, channels, heights[name])] for name, values in whole.items()}
+    part = {name: y[:, channel_rows(kept, channels, heights[name], interleaved)] for name, y in whole.items()}
     try:
-        expected, found = (_last_input(run, layer, given, last, channels) for given in (whole, part))
+        expected, found = activate(whole), activate(part)
     except Exception:  # a model's code can raise anything where it counts on its config's width
         return False
     same = found.shape == (tokens, len(kept)) and torch.allclose(found, expected[:, kept], atol=1e-5)

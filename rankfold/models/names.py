@@ -16,7 +16,13 @@ from transformers.core_model_loading import (
 
 from rankfold.errors import InputError
 from rankfold.models.blueprint import cause
+from rankfold.models.runtime.rankfold_kernel import GROUP
 from rankfold.models.tensor_files import Header
+
+
+def packed_shape(scales: Tensor) -> Tensor:
+    """compressed-tensors' `weight_shape`."""
+    return torch.tensor([len(scales), scales.shape[1] * GROUP])
 
 
 class Names:
@@ -67,10 +73,21 @@ class Names:
 
     def published(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         """The model's tensors under the names, and in the parts, that the hub's checkpoints have."""
-        return {
-            name: part.clone() if part._is_view() else part
-            for name, part in revert_weight_conversion(self._model, tensors).items()
-        }
+        banks = [
+            name
+            for name, t in tensors.items()
+            if t.ndim == 3 and name.endswith((".weight_packed", ".weight_scale"))
+        ]
+        parts = revert_weight_conversion(
+            self._model, {name: t for name, t in tensors.items() if name not in banks}
+        )
+        for name in banks:  # the rows of their codes and scales are parted as those of their weights are
+            bank, _, role = name.rpartition(".weight")
+            for key, part in revert_weight_conversion(self._model, {bank: tensors[name]}).items():
+                parts |= {key + role: part} | (
+                    {f"{key}_shape": packed_shape(part)} if role == "_scale" else {}
+                )
+        return {name: part.clone() if part._is_view() else part for name, part in parts.items()}
 
     def assemble(self, name: str, stored: dict[str, Tensor]) -> dict[str, Tensor]:
         """The model's tensor `name` from its stored parts, with any others that are split from them."""

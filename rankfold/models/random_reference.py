@@ -46,8 +46,8 @@ class Reference:
             self.blueprint.code | describing_files(self.blueprint, forms, self.model)
         ).items():
             (folder / name).write_bytes(content)
-        tied = self.model.all_tied_weights_keys
-        tensors = {name: tensor for name, tensor in self.model.state_dict().items() if name not in tied}
+        gone = {*self.model.all_tied_weights_keys, *forms}  # a bank has the name of its stock weight
+        tensors = {name: tensor for name, tensor in self.model.state_dict().items() if name not in gone}
         tensors |= {
             f"{name}.weight": torch.empty(0) for name, spec in forms.items() if not is_table(spec)
         } | factors

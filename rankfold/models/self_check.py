@@ -13,6 +13,7 @@ import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from types import ModuleType
@@ -96,12 +97,11 @@ def _check_export(reference: Reference, streamed: StreamedModel) -> None:
         for group in layout.groups:
             for member in group.members:
                 name = f"{path}.{index}.{member.name}"
-                left, right = (
-                    torch.randn(member.m, _RANK) / _RANK,
-                    torch.randn(_RANK, member.n) / member.n**0.5,
-                )
-                whole[f"{name}.weight"].copy_((left @ right).T if member.transposed else left @ right)
-                forms[name] = {"form": "low-rank", "rank": _RANK, "group": group.name.rpartition(".")[2]}
+                stack = [member.experts] * bool(member.experts)
+                left = torch.randn(*stack, member.m, _RANK) / _RANK
+                right = torch.randn(*stack, _RANK, member.n) / member.n**0.5
+                replace(member, name=name).weight(whole).copy_(left @ right)
+                forms[name] = {"form": "low-rank", "rank": _RANK} | group.spec
                 factors |= {f"{name}.left.values": left, f"{name}.right.values": right}
     if not forms:
         raise Fault("its layers have no linear projection")

@@ -13,16 +13,20 @@ from transformers.pytorch_utils import Conv1D
 
 from rankfold.errors import InputError, RankfoldError
 from rankfold.models.blueprint import Blueprint, cause
-from rankfold.models.mlps import has_independent_channels
+from rankfold.models.mlps import are_independent, last_input
+from rankfold.models.runtime.rankfold_experts import Experts, bank_names, routing_of, takes_every_token
 from rankfold.models.runtime.rankfold_forms import projection_shape
 from rankfold.models.streaming import StreamedModel, first_tensor, zero_weights
 
 _TOKENS = 3
 _NARROWEST = 4  # gates and routers below this have no rank to lose
-# An expert sees only the tokens routed to it, so it has no place in a sum over all tokens. A router is small,
-# and its errors change which experts run.
+# An expert that is a module of its own sees only some tokens, so it has no place in a sum over all. A router
+# is small, and its errors change which experts run.
 _ROUTING = {"experts", "router", "gate"}
 _VIEWS = ("View", "UnsafeView", "Reshape", "Clone", "Alias", "ToCopy")
+# Of the squares of a slice of experts' widths: what a GPU needs to be busy, and what is not worth splitting.
+_SLICE_VALUES, _LEAST_SLICE_VALUES = 1 << 25, 1 << 17
+_SLICES = 8  # at least, so that each GPU of a node has one
 
 
 @dataclass(frozen=True)
@@ -32,10 +36,27 @@ class Projection:
     n: int
     transposed: bool  # stored as n × m
     residual: bool  # its output is added, as it is, to the residual stream
+    experts: int = 0  # if it is a bank: this projection of all of a layer's routed experts
+
+    @property
+    def count(self) -> int:
+        return self.experts or 1
+
+    @property
+    def values(self) -> int:
+        return self.count * self.m * self.n
+
+    @property
+    def key(self) -> str:
+        """The name of its stock weight."""
+        return self.name if self.experts else f"{self.name}.weight"
+
+    @property
+    def bias(self) -> str:
+        return f"{self.name}_bias" if self.experts else f"{self.name}.bias"
 
     def weight(self, tensors: dict[str, Tensor]) -> Tensor:
-        stored = tensors[f"{self.name}.weight"]
-        return stored.T if self.transposed else stored
+        return tensors[self.key].mT if self.transposed else tensors[self.key]
 
 
 @dataclass(frozen=True)
@@ -60,6 +81,15 @@ class Group:
     def n(self) -> int:
         return self.members[0].n
 
+    @property
+    def experts(self) -> int:
+        return self.members[0].experts
+
+    @property
+    def spec(self) -> dict[str, Any]:
+        """What a member's spec says of it."""
+        return {"experts": self.experts} if self.experts else {"group": self.name.rpartition(".")[2]}
+
     def only(self, names: Container[str]) -> "Group":
         return replace(self, members=tuple(member for member in self.members if member.name in names))
 
@@ -70,6 +100,7 @@ class Mlp:
 
     first: tuple[Projection, ...]
     last: Projection
+    interleaved: bool = False  # gate and up take turns, in place of runs
 
     @property
     def channels(self) -> int:
@@ -85,12 +116,53 @@ class Mlp:
 
 
 @dataclass(frozen=True)
+class Mixture:
+    """Routed experts, as two banks."""
+
+    name: str  # of their module
+    first: Projection
+    last: Projection
+    active: int  # experts that a token chooses
+    scales_input: bool  # the routing weight multiplies an expert's input, and not its output
+
+    @property
+    def experts(self) -> int:
+        return self.first.experts
+
+    @property
+    def width(self) -> int:
+        return self.first.n
+
+    @property
+    def slices(self) -> list[slice]:
+        """Experts that are stored and solved together. Shapes alone decide, so a store serves any cluster."""
+        square = max(self.first.m, self.first.n) ** 2
+        shared = max(-(-self.experts // _SLICES), _LEAST_SLICE_VALUES // square)
+        step = max(1, min(shared, _SLICE_VALUES // square))
+        return [slice(start, min(start + step, self.experts)) for start in range(0, self.experts, step)]
+
+    def starved(self, tokens: Tensor) -> dict[str, int]:
+        """For the report, from each expert's count of calibration tokens."""
+        starved, idle = torch.stack([tokens < self.width, tokens == 0]).sum(1).tolist()
+        return {"starved_experts": starved, "idle_experts": idle}
+
+
+@dataclass(frozen=True)
 class Layout:
     groups: tuple[Group, ...]
     branches: tuple[str, ...]  # blocks whose output has the hidden state's shape
     residual_branches: tuple[str, ...]  # those that are added, as they are, to the residual stream
     saved_width: int  # values per token that a backward pass keeps
     mlps: tuple[Mlp, ...]
+    mixtures: tuple[Mixture, ...]
+    active_values: int  # parameters that one token meets
+
+    def mixture_of(self, bank: Group) -> Mixture:
+        return next(own for own in self.mixtures if bank.members[0] in (own.first, own.last))
+
+    def active(self, member: Projection) -> int:
+        """How many of its matrices a token meets."""
+        return next((own.active for own in self.mixtures if member in (own.first, own.last)), 1)
 
     @property
     def projections(self) -> list[Projection]:
@@ -154,8 +226,30 @@ def _find_mlps(run: Callable[[], Any], layer: nn.Module, groups: list[Group]) ->
         # The sequential pass can leave out rows only of a matrix whose basis lies on its input side.
         widening = all(height >= first.n and height % last.n == 0 for height in heights.values())
         plain = widening and len(second.members) == 1 and not (first.attention or second.attention)
-        if plain and has_independent_channels(run, layer, heights, last.name, last.n, _TOKENS):
+        if plain and are_independent(
+            partial(last_input, run, layer, last.name, last.n), heights, last.n, _TOKENS
+        ):
             yield Mlp(first.members, last)
+
+
+def stock_projection(root: nn.Module, name: str) -> Projection:
+    """A module of `root`, or a bank, as far as its shape tells."""
+    owner, _, leaf = name.rpartition(".")
+    if isinstance(stock := getattr(root.get_submodule(owner), leaf), nn.Module):
+        m, n = projection_shape(stock) or (0, 0)
+        return Projection(name, m, n, isinstance(stock, Conv1D), False)
+    transposed = Experts(root.get_submodule(owner)).transposed
+    count, m, n = (stock.mT if transposed else stock).shape
+    return Projection(name, m, n, transposed, False, count)
+
+
+def _mixture(layer: nn.Module, name: str, active: int) -> tuple[Mixture, Mlp | None]:
+    experts = Experts(stock := layer.get_submodule(name))
+    first, last = (stock_projection(layer, f"{name}.{bank}") for bank in (experts.first, experts.last))
+    interleaved = not getattr(stock, "is_concatenated", True)
+    plain = are_independent(lambda y: experts.activate(y[name]), {name: first.m}, last.n, _TOKENS, interleaved)
+    mlp = Mlp((first,), last, interleaved) if plain else None
+    return Mixture(name, first, last, active, takes_every_token(stock)), mlp
 
 
 def _trace(model: StreamedModel, index: int, start: Tensor) -> Layout:
@@ -169,7 +263,18 @@ def _trace(model: StreamedModel, index: int, start: Tensor) -> Layout:
     def note_output(name: str, module: nn.Module, args: Any, output: Any) -> None:
         outputs[name] = output
 
+    order: list[str] = []
+    routed: dict[str, tuple[Mixture, Mlp | None]] = {}
+
+    def note_routing(name: str, module: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> None:
+        _, *routing = routing_of(args, kwargs)
+        stated = getattr(_layer_config(model, index), "num_experts_per_tok", 1)
+        routed[name] = _mixture(layer, name, routing[0].shape[-1] if routing else stated)
+
     for name, module in layer.named_modules():
+        module.register_forward_pre_hook(lambda *_, name=name: order.append(name))
+        if bank_names(module):
+            module.register_forward_hook(partial(note_routing, name), with_kwargs=True)
         if min(projection_shape(module) or (0,)) >= _NARROWEST:
             module.register_forward_hook(partial(note_call, name))
     for name, child in layer.named_children():
@@ -205,10 +310,8 @@ def _trace(model: StreamedModel, index: int, start: Tensor) -> Layout:
     for position, (block, members) in enumerate(zip(blocks, readers.values(), strict=True)):
         projections = []
         for name, y in members:
-            module = layer.get_submodule(name)
-            m, n = projection_shape(module) or (0, 0)
             adds = block in residual and len(members) == 1 and y.grad_fn in _reached(outputs[block], _VIEWS)
-            projections.append(Projection(name, m, n, isinstance(module, Conv1D), adds))
+            projections.append(replace(stock_projection(layer, name), residual=adds))
         attention = "attention_mask" in inspect.signature(layer.get_submodule(block).forward).parameters
         closing = block not in blocks[position + 1 :]
         heads = _heads(_layer_config(model, index), projections) if attention and not closing else None
@@ -216,7 +319,20 @@ def _trace(model: StreamedModel, index: int, start: Tensor) -> Layout:
     activations = sum(count for address, count in saved.items() if address not in weights)
     plain = model.layer(index, zero_weights(model.templates[index]))
     mlps = tuple(_find_mlps(partial(model.run, index, plain, start), plain, groups))
-    return Layout(tuple(groups), tuple(branches), tuple(residual), activations // _TOKENS, mlps)
+    active, mixtures = sum(weight.numel() for weight in layer.parameters()), []
+    for mixture, mlp in (found for name, found in routed.items() if order.count(name) == 1):
+        place = sum(order.index(group.name) < order.index(mixture.name) for group in groups)
+        for offset, bank in enumerate((mixture.first, mixture.last)):
+            order.insert(order.index(mixture.name), bank.name)
+            groups.insert(
+                place + offset, Group(bank.name, (bank,), bank.name.split(".")[0], False, False, None)
+            )
+            active -= (mixture.experts - mixture.active) * bank.m * bank.n
+        mixtures.append(mixture)
+        mlps += (mlp,) if mlp else ()
+    return Layout(
+        tuple(groups), tuple(branches), tuple(residual), activations // _TOKENS, mlps, tuple(mixtures), active
+    )
 
 
 def find_structure(blueprint: Blueprint) -> Structure:

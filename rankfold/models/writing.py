@@ -16,6 +16,7 @@ from transformers import PreTrainedModel
 from rankfold.models.blueprint import Blueprint
 from rankfold.models.checkpoint import Checkpoint, Tensors, Weights
 from rankfold.models.files import INDEX
+from rankfold.models.runtime.rankfold_experts import is_bank
 from rankfold.models.runtime.rankfold_forms import Spec
 from rankfold.models.runtime.rankfold_model import ENTRY, modelling_files
 from rankfold.models.runtime.rankfold_tables import is_table
@@ -127,6 +128,8 @@ class ShardWriter:
 
 def format_of(spec: Spec) -> int:
     """The first format that holds a module of this spec. An output takes the lowest that it can."""
+    if is_bank(spec):
+        return 3
     types = {part["type"] for part in spec.values() if isinstance(part, dict)}
     return 2 if "int" in types or "outputs" in spec or "inputs" in spec or is_table(spec) else 1
 

@@ -26,11 +26,12 @@ _WIDENING = {"int4": 0.07, "auto": 0.95}
 def _rank_share(plan: Plan, encoding: Encoding, keep: float) -> float | None:
     """With the same share of bytes for every matrix; the mean is weighted by size."""
     kept = 0.0
-    for (m, n), count in Counter((member.m, member.n) for member in plan.matrices.values()).items():
+    for member, count in Counter(plan.matrices.values()).items():
+        m, n = member.m, member.n
         if not (rank := encoding.rank_within(m, n, keep * m * n * encoding.value_bytes)):
             return None
-        kept += count * m * n * rank / min(m, n)
-    return round(kept / sum(member.m * member.n for member in plan.matrices.values()), 3)
+        kept += count * member.values * rank / min(m, n)
+    return round(kept / sum(member.values for member in plan.matrices.values()), 3)
 
 
 def _planned(plan: Plan, budget: Budget) -> PlannedOutput:

@@ -5,13 +5,14 @@ Memory is set by the widest layer, never by depth: activations are a cache that 
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 
 from rankfold.config.recipe import Precision, Recipe
 from rankfold.methods.metric import factor_size
 from rankfold.models.checkpoint import Checkpoint
-from rankfold.models.structure import Group, Structure
+from rankfold.models.structure import Group, Layout, Structure
 from rankfold.workers.host import Host
 from rankfold.workers.sequential.moments import is_anchored, is_corrected, moment_shapes
 from rankfold.workers.stages.refine import step_sequences
@@ -90,16 +91,32 @@ class Workload:
     def stored_layer(self) -> int:
         return max(self.checkpoint.layer_bytes)
 
+    @cached_property
+    def assembled(self) -> int:
+        """Of a layer's tensors that are made from stored ones, as banks are from their experts."""
+        sizes, made = self.checkpoint.sizes, self.checkpoint.converted
+        prefixes = map(self.checkpoint.prefix, range(self.checkpoint.depth))
+        return max(sum(sizes[name] for name in made if name.startswith(prefix)) for prefix in prefixes)
+
     @property
     def stored_outer(self) -> int:
         return max(self.checkpoint.sizes[name] for name in self.checkpoint.outer_names())
 
     def reading(self) -> int:
         """Host bytes of weights as they come from disk: this layer's and the next one's."""
-        return max(2 * self.stored_layer, self.stored_outer)
+        return max(2 * self.stored_layer + self.assembled, self.stored_outer)
 
     def _layer(self) -> int:
         return self.structure.layer_values * self.value_bytes
+
+    def _at_once(self, group: Group) -> int:
+        """How many of a member's matrices are summed and solved together."""
+        mixtures = (own for layout in self.structure.layouts for own in layout.mixtures)
+        return next((own.slices[0].stop for own in mixtures if group.members[0] in (own.first, own.last)), 1)
+
+    @property
+    def has_banks(self) -> bool:
+        return any(group.experts for groups in self.targets for group in groups)
 
     def sums(self) -> int:
         recipe = self.recipe
@@ -107,7 +124,8 @@ class Workload:
             return 0
         return max(
             sum(
-                sums_bytes(statistics_shapes(group, recipe, (self.sequences, self.length)))
+                self._at_once(group)
+                * sums_bytes(statistics_shapes(group, recipe, (self.sequences, self.length)))
                 for group in groups
             )
             for groups in set(self.targets)
@@ -117,15 +135,21 @@ class Workload:
         if self.recipe is None or not self.recipe.sequential:
             return 0
         groups = {group for groups in self.targets for group in groups}
-        return max(sums_bytes(moment_shapes(group, self.recipe)) for group in groups)
+        # A worker holds its own slice of a bank while it sums the others.
+        return max(
+            (1 + bool(group.experts)) * self._at_once(group) * sums_bytes(moment_shapes(group, self.recipe))
+            for group in groups
+        )
+
+    def _width(self, layout: Layout) -> int:
+        """Values that a pass holds for each token."""
+        # The stock module gives every token to every expert where the routing weights scale the inputs.
+        dense = {bank for own in layout.mixtures if own.scales_input for bank in (own.first, own.last)}
+        sides = [(p.count if p in dense else layout.active(p)) * (p.m + p.n) for p in layout.projections]
+        return layout.saved_width + 2 * sum(sides) if self.backward else 6 * max(sides)
 
     def per_token(self) -> int:
-        widths = [
-            layout.saved_width + 2 * sum(member.m + member.n for member in layout.projections)
-            if self.backward
-            else 6 * max(member.m + member.n for member in layout.projections)
-            for layout in set(self.structure.layouts)
-        ]
+        widths = map(self._width, set(self.structure.layouts))
         return max(widths) * self.value_bytes + 3 * 4 * self.structure.score_heads * self.length
 
     def sweeping(self, tokens: int) -> int:
@@ -168,7 +192,12 @@ class Workload:
     def solving(self) -> int:
         if (recipe := self.recipe) is None:
             return 0
-        peak = max(self._solving(group, recipe) for groups in set(self.targets) for group in groups)
+        peak = max(
+            self._at_once(group) * self._solving(group, recipe)
+            for groups in set(self.targets)
+            for group in groups
+        )
+        peak += self.has_banks * int(2 * self.kept * self.stored_layer)  # fitted slices, as they are joined
         return peak + (2 * self._layer() if recipe.sequential else self.sums())
 
     def refining(self, tokens: int) -> int:
@@ -208,7 +237,7 @@ def choose_limits(
     device = "cuda" if host.device_memory else "cpu"
     allowance = host_allowance(host, cap, neighbours)
     # On a GPU the next layer waits on the device.
-    on_device = USABLE * host.device_memory - workload.stored_layer
+    on_device = USABLE * host.device_memory - workload.stored_layer - workload.assembled
     room = on_device if device == "cuda" else allowance - LIBRARIES - SLACK - workload.reading()
     tokens, rows = _MICRO_BATCH_TOKENS[device], _LOGIT_ROWS[device]
     while tokens > workload.length and max(workload.sweeping(tokens), workload.refining(tokens)) > room:
@@ -226,7 +255,7 @@ def choose_limits(
 def sequential_states(workload: Workload) -> int:
     """The teacher's and the student's hidden states, and the outputs of their blocks."""
     branches = max(len(layout.branches) for layout in workload.structure.layouts)
-    return 1 + 2 * branches if workload.recipe and workload.recipe.sequential else 1
+    return 1 + 2 * (branches + workload.has_banks) if workload.recipe and workload.recipe.sequential else 1
 
 
 def spare_states(workload: Workload) -> float:
@@ -243,7 +272,8 @@ def held_states(workload: Workload, stride: int) -> int:
     """The most hidden states that a pass holds, if every `stride`-th layer's input is kept."""
     depth = len(workload.structure.layouts)
     sweep = math.ceil(depth / stride) + stride - 1 + workload.streams if workload.sweeps_back else 1
-    return max(sweep, sequential_states(workload))
+    routed = workload.has_banks * (1 + workload.streams)  # their input, and the gradients at their output
+    return max(sweep + routed, sequential_states(workload))
 
 
 def choose_stride(workload: Workload, resources: WorkerResources, limits: Limits) -> int:
@@ -280,11 +310,12 @@ def footprint(workload: Workload, resources: WorkerResources) -> Footprint:
     least_host = int(
         max(LIBRARIES, resources.host.resident) + SLACK + workload.reading() + (0 if gpu else working)
     )
+    waiting = workload.stored_layer + workload.assembled
     holes = 0 if limits.capped or gpu else _HOLES * (working + on_host)
     return Footprint(
-        device=(working + workload.stored_layer + on_device) * gpu,
+        device=(working + waiting + on_device) * gpu,
         host=int(least_host + on_host + holes),
         scratch=max(0, activations - on_device - max(0, limits.host_cache - _LIBRARIES_MARGIN)),
-        least_device=(working + workload.stored_layer) * gpu,
+        least_device=(working + waiting) * gpu,
         least_host=least_host,
     )

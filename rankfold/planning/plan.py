@@ -2,10 +2,10 @@
 
 import math
 from bisect import bisect_left
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 
 import torch
 
@@ -29,6 +29,7 @@ from rankfold.workers.sequential.solve_tucker import tucker_shapes
 
 # Bounds on the JSON in a checkpoint's headers, index, config, manifest and report.
 _TEXT_PER_TENSOR, _TEXT_PER_TARGET, _TEXT_PER_JOB = 320, 2300, 24_000
+_TENSORS_PER_EXPERT = 9  # in the stock format
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,9 @@ class Plan:
         self.length = window_length("calibration.length", job.calibration.length, self.structure)
         self.guard_windows = guard_count(job)
 
-        dtypes = {self.checkpoint.dtypes[f"{name}.weight"] for name in self.matrices}
+        dtypes = {
+            self.checkpoint.dtypes[replace(member, name=name).key] for name, member in self.matrices.items()
+        }
         if len(dtypes) > 1:
             raise InputError("model: the targets are stored in several dtypes; save the model in one")
         (self.dtype,) = dtypes
@@ -70,7 +73,9 @@ class Plan:
         ]
         self.shapes = {name: (member.m, member.n) for name, member in self.matrices.items()}
         self.shapes |= {table.name: (table.rows, table.columns) for table in self.tables}
-        self.target_bytes = sum(m * n for m, n in self.shapes.values()) * self.dtype.itemsize
+        self.target_bytes = (
+            sum(self.count(name) * m * n for name, (m, n) in self.shapes.items()) * self.dtype.itemsize
+        )
         self.carried_bytes = sum(header.nbytes for header in self.checkpoint.carried.values())
         self.model_bytes = sum(self.checkpoint.sizes.values()) + self.carried_bytes
         self.budgets = list(self._budgets())
@@ -89,6 +94,10 @@ class Plan:
             for member in group.members
         }
 
+    def count(self, name: str) -> int:
+        """The matrices of a target, which are many if it is a bank."""
+        return self.matrices[name].count if name in self.matrices else 1
+
     @cached_property
     def mlps(self) -> dict[str, tuple[str, Mlp]]:
         """Those that may lose channels, each with its layer's prefix, by the name of its last matrix."""
@@ -102,19 +111,25 @@ class Plan:
 
     @cached_property
     def joined(self) -> list[list[str]]:
-        """The targets, in lists that take one choice. vLLM joins the projections that read one input."""
+        """The targets, in lists that take one choice. In the stock format, vLLM joins the projections that
+        read one input, and transformers reads all experts at one width."""
         if not self.job.is_stock:
             return [[name] for name in self.shapes]
-        groups = ((self.checkpoint.prefix(i), group) for i, own in enumerate(self.targets) for group in own)
-        tables = [[table.name] for table in self.tables]
-        return [[prefix + member.name for member in group.members] for prefix, group in groups] + tables
+        lists: defaultdict[object, list[str]] = defaultdict(list)
+        for index, groups in enumerate(self.targets):
+            for group in groups:
+                names = (self.checkpoint.prefix(index) + member.name for member in group.members)
+                lists["experts" if group.experts else (index, group.name)] += names
+        return [*lists.values(), *([table.name] for table in self.tables)]
 
     @property
     def needs_spectra(self) -> bool:
         return self.recipe.needs_spectra and not self.job.is_stock
 
-    def table_encoding(self, table: Table) -> Encoding:
-        return replace(self.encoding, symmetric=self.job.is_stock and table.embedding is not None)
+    def encoding_of(self, name: str) -> Encoding:
+        embeddings = (table.name for table in self.tables if table.embedding)
+        is_bank = name in self.matrices and self.matrices[name].experts
+        return replace(self.encoding, symmetric=self.job.is_stock and bool(is_bank or name in embeddings))
 
     def table_slices(self, table: Table) -> list[range]:
         """Each no larger than the largest matrix, so that rounding it fits where rounding a layer does."""
@@ -131,6 +146,7 @@ class Plan:
             f"{checkpoint.prefix(index)}{member.name}.weight"
             for index, layout in enumerate(self.structure.layouts)
             for member in layout.projections
+            if not member.experts
         }
         for name, size in checkpoint.sizes.items():
             if name.removesuffix(".weight") not in self.shapes:
@@ -147,9 +163,11 @@ class Plan:
         files = sum(path.stat().st_size for path in companions) + sum(
             map(len, describing_files(blueprint, forms).values())
         )
+        experts = sum(own.experts for layout in self.structure.layouts for own in layout.mixtures)
         text = (
             _TEXT_PER_TENSOR * (len(self.checkpoint.sizes) + len(self.checkpoint.carried))
             + _TEXT_PER_TARGET * len(self.shapes)
+            + _TEXT_PER_TENSOR * _TENSORS_PER_EXPERT * experts * self.job.is_stock
             + _TEXT_PER_JOB
         )
         return self.model_bytes - self.target_bytes + files + text
@@ -165,24 +183,30 @@ class Plan:
             for output, keep in zip(job.outputs, keeps, strict=True):
                 yield Budget(output, keep, int(keep * self.target_bytes))
 
-    def ladder(self, m: int, n: int, full: int = 0) -> Ladder:
+    def ladder(self, m: int, n: int, full: int = 0, encoding: Encoding | None = None) -> Ladder:
         floor = 0 if self.recipe.allocation == "uniform" else self.recipe.rank_floor
         multiple = matmul_multiple(m, n) if self.recipe.round_ranks else 1
-        return Ladder.of(m, n, self.encoding, floor, multiple, full)
+        return Ladder.of(m, n, encoding or self.encoding, floor, multiple, full)
 
     def ladders(self) -> dict[str, Ladder]:
         """Of every target, with all its channels."""
-        by_shape = {shape: self.ladder(*shape) for shape in set(self.shapes.values())}
-        ladders = {name: by_shape[shape] for name, shape in self.shapes.items()}
-        for table in self.tables:  # it is looked up by rows, so it has no factors
-            ladder = Ladder.of(table.rows, table.columns, self.table_encoding(table))
-            whole = ladder.ranks == min(table.rows, table.columns)
-            ladders[table.name] = ladder[whole & (ladder.bits > 0) if self.copied_bytes else whole]
+        of_shape, ladders = cache(self.ladder), {}
+        for name, (m, n) in self.shapes.items():
+            ladder = of_shape(m, n, 0, encoding := self.encoding_of(name)).times(self.count(name))
+            is_table = name not in self.matrices
+            if is_table:  # it is looked up by rows, so it has no factors
+                ladder = ladder[ladder.ranks == min(m, n)]
+            # The loaders expect rounded experts, and a table was untied only to be rounded.
+            if self.copied_bytes if is_table else encoding.symmetric:
+                ladder = ladder[ladder.bits > 0]
+            if is_table and encoding.symmetric:  # vLLM looks up no code across two words
+                ladder = ladder[32 % ladder.bits.clamp_min(1) == 0]
+            ladders[name] = ladder
         return ladders
 
     @cached_property
     def untruncated_bytes(self) -> int:
-        return sum(self.encoding.largest(m, n) for m, n in self.shapes.values())
+        return sum(self.count(name) * self.encoding.largest(*shape) for name, shape in self.shapes.items())
 
     def workload(self, dtype: torch.dtype) -> Workload:
         return Workload(
@@ -204,7 +228,7 @@ class Plan:
     @cached_property
     def _remap_overhead(self) -> int:
         """The most that scales and indices can take."""
-        return sum(member.m + member.n for member in self.matrices.values()) * (
+        return sum(member.count * (member.m + member.n) for member in self.matrices.values()) * (
             self.dtype.itemsize + INDEX_BYTES
         )
 

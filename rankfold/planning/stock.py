@@ -1,6 +1,6 @@
 """What `format: compressed-tensors` can hold of a model."""
 
-from collections.abc import Iterable
+from collections.abc import Mapping
 from dataclasses import replace
 
 from rankfold.errors import InputError
@@ -11,6 +11,7 @@ from rankfold.models.layout_check import check_layout
 from rankfold.models.pack_quantized import UnpackableError, packed_widths, quantization_config
 from rankfold.models.runtime.rankfold_forms import Spec
 from rankfold.models.runtime.rankfold_matrices import integer_spec
+from rankfold.models.structure import Projection
 from rankfold.models.tables import Table
 from rankfold.models.vllm_tables import takes_packed
 from rankfold.workers.table_statistics import roles
@@ -31,9 +32,10 @@ def untie(checkpoint: Checkpoint, tables: list[Table]) -> tuple[Checkpoint, list
     return checkpoint.untied(), list(halves)
 
 
-def check_stock(checkpoint: Checkpoint, matrices: Iterable[str], tables: list[Table]) -> None:
+def check_stock(checkpoint: Checkpoint, matrices: Mapping[str, Projection], tables: list[Table]) -> None:
     """Refuses, before any work, what `rankfold export` would refuse afterwards."""
-    forms: dict[str, Spec] = {name: {"form": "dense", "matrix": integer_spec(4)} for name in matrices}
+    whole: Spec = {"form": "dense", "matrix": integer_spec(4)}
+    forms = {name: whole | {"experts": own.experts} if own.experts else whole for name, own in matrices.items()}
     forms |= {table.name: {"form": "head", "matrix": integer_spec(4)} for table in tables if table.head}
     try:
         quantization_config(checkpoint, packed_widths(checkpoint, checkpoint.blueprint.skeleton(), forms))

@@ -25,6 +25,7 @@ def _matches(pattern: str, name: str, group: Group) -> bool:
         "all": True,
         "attention": group.attention,
         "mlp": not group.attention,
+        "experts": bool(group.experts),
         "qkv": group.attention and not group.closing,
     }
     return kinds.get(pattern, pattern not in _TABLES and _is_named(pattern, name))

@@ -74,6 +74,8 @@ class Work:
         self.device = "cuda" if resources.host.device_memory else "cpu"
         self.depth, self.tokens = plan.checkpoint.depth, plan.job.calibration.samples * plan.length
         self.groups = Counter(group for groups in plan.targets for group in groups)
+        self.layouts = {group: layout for layout in plan.structure.layouts for group in layout.groups if group.experts}
+        self.active_values = sum(layout.active_values for layout in plan.structure.layouts)
         self.layer_bytes = sum(plan.checkpoint.layer_bytes)
         self.solve: Kind = "float32 flops" if solve_dtype(plan.recipe) == torch.float32 else "float64 flops"
         # Workers that take whole layers go in rounds, of which the last may not be full.
@@ -90,6 +92,30 @@ class Work:
         self.crowded = max(0, sequential_states(workload) - room)
         self.spare = min(1, max(0, room - sequential_states(workload)) / (spare_states(workload) or 1))
 
+    def _met(self, group: Group) -> int:
+        """How many of a member's matrices one token meets."""
+        return self.layouts[group].active(group.members[0]) if group.experts else 1
+
+    def _rows(self, group: Group) -> float:
+        """That the group's sums run over: the tokens, or each expert's own and those that it borrows."""
+        if not group.experts:
+            return self.tokens
+        mixture = self.layouts[group].mixture_of(group)
+        borrowed = min(self.tokens, self.recipe.borrowed_per_width * mixture.width)
+        return self.tokens * mixture.active + borrowed * (mixture.experts - mixture.active)
+
+    def _slices(self, group: Group) -> int:
+        return len(self.layouts[group].mixture_of(group).slices)
+
+    def _experts_again(self, stage: str, first: float, last: float) -> Iterator[Term]:
+        """For each row of a bank's sums, so many products with the first bank, by whose sums they are."""
+        for group, count in self.groups.items():
+            if group.experts:
+                mixture = self.layouts[group].mixture_of(group)
+                products = first if group.members[0] == mixture.first else last
+                flops = 2 * products * count * self._rows(group) * mixture.first.m * mixture.first.n
+                yield Term(stage, "token flops", flops, self.by_token)
+
     def _passes(
         self, stage: str, tokens: float, saved: float = 0, workers: float | None = None
     ) -> Iterator[Term]:
@@ -97,11 +123,11 @@ class Work:
         structure, workers = self.plan.structure, workers or self.by_token
         heads = [group.heads for layout in structure.layouts for group in layout.groups if group.heads]
         attention = self.plan.length * sum(own.queries * own.width for own in heads)
-        values = sum(member.m + member.n for layout in structure.layouts for member in layout.projections)
+        values = sum(own.active(p) * (p.m + p.n) for own in structure.layouts for p in own.projections)
         yield Term(
             stage,
             "layer flops",
-            2 * tokens * (self.depth * structure.layer_values - saved + attention),
+            2 * tokens * (self.active_values - saved + attention),
             workers,
         )
         yield Term(stage, "layer values", tokens * values, workers)
@@ -126,8 +152,10 @@ class Work:
     def _calibrate(self) -> Iterator[Term]:
         gradients = len(gradient_kinds(self.recipe, self.plan.structure.vocabulary))
         yield from self._sweeps("calibrate", gradients)
+        # The first bank forward and back, and the last one, of half its size, back.
+        yield from self._experts_again("calibrate", 1 + gradients, gradients / 2)
         for group, count in self.groups.items():
-            tokens, values = count * self.tokens, group.n + sum(member.m for member in group.members)
+            tokens, values = count * self._rows(group), group.n + sum(member.m for member in group.members)
             yield Term(
                 "calibrate",
                 "token flops",
@@ -155,7 +183,8 @@ class Work:
         yield Term(stage, "eigh", count, workers, side)
 
     def _decompose(self) -> Iterator[Term]:
-        for group, count in self.groups.items():
+        for group, layers in self.groups.items():
+            count = layers * (group.experts or 1)
             for member in group.members if self.plan.needs_spectra else ():
                 side = self._narrow(member)
                 yield from self._spectrum("decompose", member, count, self.by_layer)
@@ -189,8 +218,9 @@ class Work:
     def _saved(self, ranks: dict[Projection, int]) -> int:
         """Multiplications for a token. Only the pivot form's are fewer than rank · (m + n)."""
         return sum(
-            member.m * member.n - rank * (member.m + member.n - rank * self.plan.encoding.pivot)
-            for member in self.plan.matrices.values()
+            count * self._met(group) * (member.m * member.n - rank * (member.m + member.n - rank * self.plan.encoding.pivot))
+            for group, count in self.groups.items()
+            for member in group.members
             if (rank := ranks[member])
         )
 
@@ -199,12 +229,16 @@ class Work:
 
     def _solve(self, group: Group, count: int, ranks: dict[Projection, int]) -> Iterator[Term]:
         together, rounding = self.recipe.keeps_basis, bool(self.plan.encoding.widths)
-        owners = min(self.workers, len(group.members))
-        workers, shapes, n = self.workers if together else owners, moment_shapes(group, self.recipe), group.n
+        owners, alone, in_turn = min(self.workers, len(group.members)), 1, float(count)
+        if group.experts:  # each worker takes whole slices, whose experts are rounded side by side
+            owners = alone = min(self.workers, self._slices(group))
+            count, in_turn = count * group.experts, count * self._slices(group) / owners
+        shared = together and not group.experts
+        workers, shapes, n = self.workers if shared else owners, moment_shapes(group, self.recipe), group.n
         corrected = sum(shape[0] for shape in shapes.values() if len(shape) == 2)
         flops = 2 * self._triangular(corrected, n)
         metrics = count * factor_flops(n, self.device) * (1 + ("R_t" in shapes))
-        yield Term("fit", self.solve, metrics, self.workers if together else 1)
+        yield Term("fit", self.solve, metrics, self.workers if shared else alone)
         for member in group.members:
             m, rank, side = member.m, ranks[member], self._narrow(member)
             if "shift" in shapes and (is_wide(member, self.recipe) or not rank or not together):
@@ -233,8 +267,8 @@ class Work:
                     workers,
                 )
                 yield Term("fit", "device bytes", count * _GRID_BYTES * (rank * (m + n) or m * n), workers)
-                yield Term("fit", "columns", count * rank, 1 if together else owners)
-        yield Term("fit", "columns", count * n * rounding, 1)
+                yield Term("fit", "columns", in_turn * rank, 1 if together or group.experts else owners)
+        yield Term("fit", "columns", in_turn * n * rounding, 1)
         yield Term("fit", self.solve, count * flops, workers)
         if self.plan.is_tucker(group):
             # About 0.9 / α rounds of pruning, each with its refits, at half the model's width.
@@ -251,12 +285,13 @@ class Work:
         teacher = plan.job.refine or recipe.correction != "none" or recipe.anchor > 0
         # Without room for the input of a block's last projection, the student runs the rest of the block
         # again.
-        whole = sum(member.m * member.n for member in plan.matrices.values())
+        whole = sum(member.m * member.n for member in plan.matrices.values() if not member.experts)
         closing = sum(g.members[0].m * g.n * count for g, count in self.groups.items() if g.closing)
-        again = (1 - self.spare) * (whole - closing) / (self.depth * plan.structure.layer_values)
+        again = (1 - self.spare) * (whole - closing) / self.active_values
         yield from self._passes("fit", self.tokens * teacher)
         yield from self._passes("fit", self.tokens * (1 + again), saved)
         yield from self._weights("fit", 1)
+        yield from self._experts_again("fit", 0, 1 + (recipe.correction == "all"))
         yield Term(
             "fit", "copied bytes", 2 * len(plan.targets[0]) * self.depth * self.crowded * self.state, 1
         )
@@ -266,11 +301,11 @@ class Work:
             yield Term(
                 "fit",
                 "token flops",
-                count * self.tokens * (_products(shapes) + _products(errors)),
+                count * self._rows(group) * (_products(shapes) + _products(errors)),
                 self.by_token,
             )
-            yield Term("fit", "device bytes", count * self.tokens * 12 * group.n, self.by_token)
-            yield Term("fit", "collective bytes", 2 * count * sums_bytes(shapes), 1)
+            yield Term("fit", "device bytes", count * self._rows(group) * 12 * group.n, self.by_token)
+            yield Term("fit", "collective bytes", (group.experts or 2) * count * sums_bytes(shapes), 1)
             yield from self._solve(group, count, ranks)
         # Shared solves gather each metric's factor twice, and about three float32 copies of each matrix.
         gathered = 4 * (
@@ -301,14 +336,14 @@ class Work:
         if self.recipe.sequential:
             yield from self._sequential(ranks, fitted)
         else:
-            flops = sum(self._truncate(member, ranks[member]) for member in plan.matrices.values())
+            flops = sum(member.count * self._truncate(member, ranks[member]) for member in plan.matrices.values())
             yield Term("fit", self.solve, flops, self.by_layer)
             yield from self._weights("fit", 1, shared=False)
             # Each metric and basis is read when it is needed.
             yield Term(
                 "fit",
                 "copied bytes",
-                4 * sum(1.5 * self._narrow(m) ** 2 for m in plan.matrices.values()),
+                4 * sum(1.5 * m.count * self._narrow(m) ** 2 for m in plan.matrices.values()),
                 self.by_layer,
             )
         yield from self._tables()

@@ -30,12 +30,14 @@ def _share_kept(matrices: Sequence[Matrix]) -> float:
 
 
 def _bits(matrix: Matrix) -> int:
-    return matrix.bits or 8 * matrix.bytes_before // (matrix.shape[0] * matrix.shape[1])
+    return matrix.bits or 8 * matrix.bytes_before // (
+        (matrix.experts or 1) * matrix.shape[0] * matrix.shape[1]
+    )
 
 
 def _stored_values(matrix: Matrix) -> int:
     m, n = matrix.kept_shape or matrix.shape
-    return matrix.rank * (m + n) if matrix.rank else m * n
+    return (matrix.experts or 1) * (matrix.rank * (m + n) if matrix.rank else m * n)
 
 
 def _full_rank(matrix: Matrix) -> int:

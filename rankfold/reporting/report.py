@@ -32,6 +32,9 @@ class Matrix(BaseModel):
     kept_shape: tuple[int, int] | None = None  # where MLP channels were dropped
     channels: tuple[int, int] | None = None  # how many that MLP kept, and of how many
     role: str | None = None  # outside the layers: "embedding", "head" or "embedding and head"
+    experts: int | None = None  # of a bank, where the shapes, the rank and the channels are each expert's
+    starved_experts: int | None = None  # chosen by fewer calibration tokens than they have inputs
+    idle_experts: int | None = None  # of those, chosen by none
     bytes_before: int
     bytes_after: int
     damping: float | None = None

@@ -169,6 +169,18 @@ def loops(report: Report) -> list[str]:
     ]
 
 
+def starved(report: Report) -> list[str]:
+    # Both banks of a layer count the same experts.
+    banks = {name.rpartition(".")[0]: own for name, own in report.matrices.items() if own.experts}.values()
+    if not (count := sum(bank.starved_experts or 0 for bank in banks)):
+        return []
+    experts, idle = sum(bank.experts or 0 for bank in banks), sum(bank.idle_experts or 0 for bank in banks)
+    return [
+        f"{count} of {experts} routed experts were chosen by fewer calibration tokens than they have inputs, "
+        f"and {idle} by none. More text, or more varied text, would fit them better."
+    ]
+
+
 def warnings_of(report: Report) -> Warnings:
     losses = _losses(report)
     remedies = [*_method_remedies(report.job), *_budget_remedies(report), *_data_remedies(report.job)]
@@ -177,7 +189,9 @@ def warnings_of(report: Report) -> Warnings:
         for name, quality in report.perplexity.items()
         if quality.calibration_overlap >= _OVERLAP
     ]
-    return Warnings(losses, remedies if losses else [], [*loops(report), *overlaps, *guards(report)])
+    return Warnings(
+        losses, remedies if losses else [], [*loops(report), *overlaps, *starved(report), *guards(report)]
+    )
 
 
 def untouched_sentence(untouched: dict[str, int], model_bytes: int) -> str:

@@ -1,6 +1,6 @@
 """Writes a fitted matrix as the tensors and the spec of one of the runtime's forms."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -11,6 +11,7 @@ from rankfold.methods import factors
 from rankfold.methods.int8 import quantize_rows
 from rankfold.methods.rounding import Rounded
 from rankfold.methods.sizes import Encoding
+from rankfold.methods.stacks import pick
 from rankfold.models.checkpoint import Tensors, Weights
 from rankfold.models.runtime.rankfold_forms import Spec
 from rankfold.models.runtime.rankfold_matrices import integer_spec
@@ -33,6 +34,21 @@ class Fitted:
 
     def noting(self, name: str, **notes: Any) -> "Fitted":
         return self | Fitted(notes={name: notes})
+
+    @classmethod
+    def joined(cls, slices: Sequence["Fitted"]) -> "Fitted":
+        """A bank from its slices, in order, with the notes of the one that gave most trouble."""
+        filled = [own.weights for own in slices if own.weights.tensors]
+        if not filled:
+            return cls()
+        tensors = {
+            name: torch.cat([own.tensors.pop(name) for own in filled]) for name in list(filled[0].tensors)
+        }
+        notes = (item for own in slices for item in own.notes.items())
+        by_trouble = sorted(
+            notes, key=lambda item: (item[1].get("guard_retries", 0), item[1]["damping"] or 0)
+        )
+        return cls(Weights(tensors, filled[0].forms), dict(by_trouble))
 
     def artifact(self) -> Artifact:
         return Artifact(self.weights.tensors, {"forms": self.weights.forms, "notes": self.notes})
@@ -74,17 +90,17 @@ class Encoder:
         return StoredMatrix({"type": "float"}, {"values": matrix.to(self.dtype)})
 
     def int8_part(self, matrix: Tensor, axis: int) -> StoredMatrix:
-        codes, scales = quantize_rows(matrix.T if axis else matrix, self.dtype)
+        codes, scales = quantize_rows(matrix.mT if axis else matrix, self.dtype)
         return StoredMatrix(
-            {"type": "int8", "axis": axis}, {"codes": codes.T if axis else codes, "scales": scales}
+            {"type": "int8", "axis": axis}, {"codes": codes.mT if axis else codes, "scales": scales}
         )
 
     def mixed_part(self, matrix: Tensor, axis: int, chosen: Tensor) -> StoredMatrix:
         """The `chosen` indices of `axis` in int8."""
         if not chosen.any() or chosen.all():
             return self.int8_part(matrix, axis) if chosen.any() else self.float_part(matrix)
-        count, split = int(chosen.sum()), (~chosen).argsort(stable=True)
-        rounded, exact = matrix.index_select(axis, split).split([count, len(chosen) - count], axis)
+        count, split = int(chosen.sum(-1).max()), (~chosen).argsort(stable=True)
+        rounded, exact = pick(matrix, axis - 2, split).split([count, chosen.shape[-1] - count], axis - 2)
         tensors = _within("rounded", self.int8_part(rounded, axis).tensors)
         tensors |= _within("exact", self.float_part(exact).tensors)
         return StoredMatrix(
@@ -99,7 +115,7 @@ class Encoder:
         self, member: Projection, spec: Spec, parts: dict[str, StoredMatrix], **tensors: Tensor
     ) -> Fitted:
         tensors["weight"] = torch.empty(0, dtype=self.dtype, device=self.device)
-        spec = spec | {"group": self.group.name.rpartition(".")[2]} | self.narrowing(member)
+        spec = spec | self.group.spec | self.narrowing(member)
         for name, part in parts.items():
             tensors |= _within(name, part.tensors)
             spec |= {} if part.spec["type"] == "float" else {name: part.spec}
@@ -113,20 +129,20 @@ class Encoder:
             return self.form(member, {"form": "dense"}, {"matrix": self.float_part(W)})
         if not changed:
             return Fitted()
-        stored = (W.T if member.transposed else W).to(self.dtype).contiguous()
-        return Fitted(Weights({f"{member.name}.weight": stored}, {}))
+        stored = (W.mT if member.transposed else W).to(self.dtype).contiguous()
+        return Fitted(Weights({member.key: stored}, {}))
 
     def low_rank(self, member: Projection, left: StoredMatrix, right: StoredMatrix, rank: int) -> Fitted:
         return self.form(member, {"form": "low-rank", "rank": rank}, {"left": left, "right": right})
 
     def pivoted(self, member: Projection, rows: Tensor, mix: Tensor, order: Tensor) -> Fitted:
         parts = {"right": self.float_part(rows), "left": self.float_part(mix)}
-        return self.form(member, {"form": "pivot", "rank": len(rows)}, parts, order=order.int())
+        return self.form(member, {"form": "pivot", "rank": rows.shape[-2]}, parts, order=order.int())
 
     def factored(self, member: Projection, left: Tensor, right: Tensor) -> Fitted:
         if self.encoding.pivot:
             return self.pivoted(member, *factors.pivot(left, right))
         left, right = factors.balance(left, right, self.dtype)
         if self.encoding.rounding == "int8":
-            return self.low_rank(member, self.int8_part(left, 0), self.int8_part(right, 1), len(right))
-        return self.low_rank(member, self.float_part(left), self.float_part(right), len(right))
+            return self.low_rank(member, self.int8_part(left, 0), self.int8_part(right, 1), right.shape[-2])
+        return self.low_rank(member, self.float_part(left), self.float_part(right), right.shape[-2])

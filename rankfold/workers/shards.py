@@ -39,7 +39,8 @@ def write_outer(checkpoint: Checkpoint, staging: Path, stock: bool, number: int,
 
 def write_layer(checkpoint: Checkpoint, staging: Path, stock: bool, index: int, fitted: Fitted) -> Written:
     """`stock` asks for the compressed-tensors layout."""
-    weights = checkpoint.load(checkpoint.layer(index, without=fitted.weights.tensors)) | fitted.weights
+    replaced = {*fitted.weights.tensors, *fitted.weights.forms}  # a bank has the name of its stock weight
+    weights = checkpoint.load(checkpoint.layer(index, without=replaced)) | fitted.weights
     tensors = packed_weights(weights) if stock else weights.tensors
     shard = ShardWriter(staging, checkpoint, hub_names=stock).write_layer(index, tensors)
     return _written(staging, shard, index, fitted)

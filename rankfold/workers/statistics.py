@@ -10,7 +10,7 @@
 | `*.G`          | Σ (Wᵀg_label) xᵀ       | Σ y g_labelᵀ |
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 
 import torch
@@ -18,11 +18,11 @@ from torch import Tensor
 
 from rankfold.config.recipe import Recipe
 from rankfold.methods.metric import Damping, Gram, Metric
-from rankfold.methods.products import packed_size, symmetric_product, unpack_gram
+from rankfold.methods.products import packed_size, sums_of_squares, symmetric_product, unpack_gram
 from rankfold.methods.whitening import far_moment
 from rankfold.models.checkpoint import Tensors
 from rankfold.models.structure import Group, Projection
-from rankfold.workers.sums import Shapes
+from rankfold.workers.sums import Shapes, Sums, weighted
 from rankfold.workers.worker import Worker
 
 
@@ -61,10 +61,10 @@ def solve_dtype(recipe: Recipe) -> torch.dtype:
 
 
 def statistics_shapes(group: Group, recipe: Recipe, tokens: Sequence[int]) -> Shapes:
-    """`tokens` is the shape of all workers' calibration tokens."""
+    """`tokens` is the shape of all workers' calibration tokens. A bank has these for each expert."""
     wide = [is_wide(member, recipe) for member in group.members]
     shapes: Shapes = {"tokens": (1,), "weight": (1,)}
-    if recipe.token_weights:
+    if recipe.token_weights and not group.experts:
         shapes["token_weights"] = tuple(tokens)
     if recipe.input_metric and not all(wide):
         shapes["R"] = (packed_size(group.n),)
@@ -82,6 +82,53 @@ def statistics_shapes(group: Group, recipe: Recipe, tokens: Sequence[int]) -> Sh
     return shapes
 
 
+def routing_shapes(experts: int, recipe: Recipe, tokens: Sequence[int]) -> Shapes:
+    """What a bank stores besides its slices."""
+    return {"routed": (experts,)} | ({"token_weights": tuple(tokens)} if recipe.token_weights else {})
+
+
+def gradient_sums(member: Projection, recipe: Recipe) -> list[str]:
+    """The names of those that `add_gradient_sums` adds to: C's diagonal, its Gram matrix, and G."""
+    return [f"{member.name}.{name}" for name in ("C_diagonal", "C" if is_wide(member, recipe) else "M", "G")]
+
+
+def add_gradient_sums(
+    sums: Sums, member: Projection, recipe: Recipe, kind: str, g: Tensor, narrow: Tensor, other: Tensor
+) -> Tensor | None:
+    """`narrow` is the gradient on the narrow side, g or Wᵀg, and `other` that side's value, y or x. Returns
+    each token's ‖g‖², if this kind of gradient goes into C."""
+    diagonal, gram, cross = gradient_sums(member, recipe)
+    if kind == "label" and recipe.allocation == "first-order":
+        sums.add_outer(cross, *((other, narrow) if is_wide(member, recipe) else (narrow, other)))
+    if not is_curvature(kind, recipe):
+        return None
+    by_channel, by_token = sums_of_squares(g, 0, 1)
+    sums.add(diagonal, by_channel)
+    sums.add_gram(gram, narrow)
+    return by_token
+
+
+def add_input_sums(
+    sums: Sums,
+    group: Group,
+    recipe: Recipe,
+    x: Tensor,
+    y: Callable[[Projection], Tensor],
+    weights: Tensor | None,
+) -> None:
+    sums.add("tokens", len(x))
+    sums.add("weight", len(x) if weights is None else weights.sum())
+    if not recipe.input_metric:
+        return
+    x, wide = weighted(x, weights), [member for member in group.members if is_wide(member, recipe)]
+    if len(wide) < len(group.members):
+        sums.add_gram("R", x)
+    if wide:
+        sums.add("R_diagonal", *sums_of_squares(x, 0))
+    for member in wide:
+        sums.add_gram(f"{member.name}.M", weighted(y(member), weights))
+
+
 class Statistics:
     """A group's stored sums as damped metrics. Unless they are `loaded`, each is read when asked for."""
 
@@ -96,12 +143,12 @@ class Statistics:
 
     @cached_property
     def _tokens(self) -> float:
-        return float(self.read("tokens"))
+        return float(self.read("tokens").max())
 
     @cached_property
     def _input_count(self) -> float:
         # No token has weight where nothing downstream depends on the group.
-        return float(self.read("weight")) or 1.0
+        return float(self.read("weight").max()) or 1.0
 
     @property
     def _output_count(self) -> float:
@@ -146,7 +193,7 @@ class Statistics:
     def far(self, member: Projection, W: Tensor) -> Tensor:
         """The other side's metric, seen through W: W R Wᵀ for a wide matrix, WᵀCW for a tall one."""
         wide = is_wide(member, self.recipe)
-        A = W.T if wide else W
+        A = W.mT if wide else W
         if not (self.recipe.input_metric if wide else self.recipe.output_metric != "none"):
             return symmetric_product(A, A)
         if wide:
@@ -155,7 +202,7 @@ class Statistics:
         else:
             count, ridge = self._output_count, output_damping(self.recipe).ridge(self.output_diagonal(member))
         return far_moment(
-            A, unpack_gram(self.read(f"{member.name}.M"), A.shape[1], self._dtype).div_(count), ridge
+            A, unpack_gram(self.read(f"{member.name}.M"), A.shape[-1], self._dtype).div_(count), ridge
         )
 
     def cross(self, member: Projection) -> Tensor:

@@ -15,6 +15,10 @@ def sums_bytes(shapes: Shapes) -> int:
     return 4 * sum(map(prod, shapes.values()))
 
 
+def stacked(shapes: Shapes, experts: slice) -> Shapes:
+    return {name: (experts.stop - experts.start, *shape) for name, shape in shapes.items()}
+
+
 class Sums(dict[str, Tensor]):
     """They start at zero, which is what a worker without sequences adds."""
 
@@ -23,6 +27,12 @@ class Sums(dict[str, Tensor]):
         self.flat = torch.zeros(sum(sizes), device=device)
         for (name, shape), part in zip(shapes.items(), self.flat.split(sizes), strict=True):
             self[name] = part.view(shape)
+
+    def of(self, place: int) -> "Sums":
+        """One expert's, of `stacked` sums."""
+        own = Sums.__new__(Sums)
+        own.update({name: stack[place] for name, stack in self.items()})
+        return own
 
     def add(self, name: str, value: Tensor | int) -> None:
         self[name].add_(value)

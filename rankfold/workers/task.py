@@ -1,6 +1,6 @@
 """What the coordinator tells a worker about one layer."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
@@ -10,11 +10,19 @@ from rankfold.config.recipe import Recipe
 from rankfold.methods.sizes import Encoding
 from rankfold.models.checkpoint import Weights
 from rankfold.models.structure import Group, Layout, Projection
+from rankfold.storage.hashing import artifact_key
 from rankfold.workers.choice import Choice
 from rankfold.workers.encoding import Encoder
 from rankfold.workers.finite import require_finite_weights
 from rankfold.workers.statistics import Statistics, solve_dtype
 from rankfold.workers.worker import Worker
+
+
+def slice_key(key: str, bank: Group, experts: slice) -> str:
+    """Where a slice of a bank has what `key` names."""
+    return artifact_key(
+        key.partition("/")[0], whole=key, bank=bank.name, experts=[experts.start, experts.stop]
+    )
 
 
 @dataclass(frozen=True)
@@ -35,6 +43,24 @@ class LayerTask:
     costs_key: str
     choices: dict[str, Choice] = field(default_factory=dict)
     staging: Path | None = None  # where the output is being put together, if this stage finishes the layer
+    experts: slice = field(default_factory=lambda: slice(None))  # set by `part`
+
+    def part(self, bank: Group, experts: slice) -> "LayerTask":
+        """The task for a slice of a bank. Its singular vectors are one artifact, under both keys."""
+        vectors = slice_key(self.basis_key, bank, experts)
+        return replace(
+            self,
+            experts=experts,
+            statistics_keys={bank.name: slice_key(self.statistics_keys[bank.name], bank, experts)},
+            spectrum_key=vectors,
+            basis_key=vectors,
+            choices={bank.name: self.choices[bank.name].of(experts)} if self.choices else {},
+        )
+
+    def parts(self, group: Group) -> list["LayerTask"]:
+        if not group.experts:
+            return [self]
+        return [self.part(group, experts) for experts in self.layout.mixture_of(group).slices]
 
     def statistics(self, worker: Worker, group: Group) -> Statistics:
         return Statistics(worker, self.statistics_keys[group.name], self.recipe)
@@ -49,6 +75,6 @@ class LayerTask:
 
     def matrix(self, member: Projection, weights: Weights) -> Tensor:
         """W as the source stores it, in the dtype of the solves."""
-        W = member.weight(weights.tensors)
-        require_finite_weights(self.index, {f"{member.name}.weight": W})
+        W = member.weight(weights.tensors)[self.experts]
+        require_finite_weights(self.index, {member.key: W})
         return W.to(solve_dtype(self.recipe))

@@ -3,6 +3,7 @@
 import torch
 
 from rankfold.models.checkpoint import Weights
+from rankfold.models.runtime.rankfold_experts import Stack
 from rankfold.models.runtime.rankfold_matrices import build_matrix, integer_bits
 from rankfold.models.structure import Projection
 
@@ -19,7 +20,8 @@ def unpacked(weights: Weights, members: list[Projection], dtype: torch.dtype) ->
                 }
                 columns = spec["rank"] if part == "left" else spec.get("inputs", member.n)
                 with torch.device("meta"):
-                    matrix = build_matrix(spec[part], len(stored["codes"]), columns, dtype)
+                    matrix = build_matrix(spec[part], stored["codes"].shape[-2], columns, dtype)
+                    matrix = Stack(matrix, member.experts) if member.experts else matrix
                 matrix.load_state_dict(stored | {"scales": stored["scales"].to(dtype)}, assign=True)
                 tensors[f"{member.name}.{part}.values"] = matrix.dense().contiguous()
                 forms[member.name] = {key: value for key, value in forms[member.name].items() if key != part}

@@ -6,6 +6,7 @@ import os
 import pytest
 import torch
 from support.tiny import logits_of, random_tokens, save_model, words
+from support.tiny_experts import save_mixture
 from support.tiny_vision import save_vision_model, write_questions
 from support.whole_model import distance
 from typer.testing import CliRunner
@@ -23,6 +24,8 @@ JOBS = {method: {"method": method} for method in METHODS} | {
     "int4": {"precision": "int4", "keep": 0.22},
     "widths": {"precision": "auto", "keep": 0.22, "targets": ["all", "embedding", "head"]},
     "refine": {"refine": True},
+    "experts": {"model": "gpt_oss", "options": {"drop_channels": False}},
+    "expert widths": {"model": "qwen3_moe", "precision": "auto", "keep": 0.24},
 }
 
 
@@ -42,8 +45,12 @@ def on_cpu(corpus, tmp_path_factory):
 
     def get(name):
         if name not in done:
-            job = common | JOBS[name] | {"output": str(folder / name), "store": str(folder / "store")}
-            done[name] = common | JOBS[name], rankfold.run(job | {"cluster": {"device": "cpu"}})[0]
+            job = common | JOBS[name]
+            if family := JOBS[name].get("model"):
+                shape = {"num_local_experts": 12, "moe_intermediate_size": 64}
+                job["model"] = str(save_mixture(folder / family, family, torch.bfloat16, **shape))
+            places = {"output": str(folder / name), "store": str(folder / "store")}
+            done[name] = job, rankfold.run(job | places | {"cluster": {"device": "cpu"}})[0]
         return done[name]
 
     return get
@@ -107,7 +114,7 @@ def test_float16_images_self_written_text_and_the_evaluation(gpus, job, tmp_path
     assert len(report.samples) == 3
 
 
-@pytest.mark.parametrize(("name", "count"), [("auto", 1), ("auto", 2), ("int4", 2), ("ftc", 1), ("remap", 1)])
+@pytest.mark.parametrize(("name", "count"), [("auto", 1), ("auto", 2), ("int4", 2), ("ftc", 1), ("remap", 1), ("expert widths", 1)])
 def test_eval_and_generate_agree_with_the_cpu(gpus, on_cpu, corpus, name, count):
     job, report = on_cpu(name)
     scoring = [
@@ -145,6 +152,8 @@ def test_eval_and_generate_agree_with_the_cpu(gpus, on_cpu, corpus, name, count)
         ("remap", None),
         ("int8", None),
         ("int4", None),
+        ("experts", None),
+        ("expert widths", None),
     ],
 )
 def test_a_loaded_model_runs_on_the_gpu(gpus, on_cpu, name, cache):

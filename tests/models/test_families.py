@@ -46,8 +46,8 @@ FAMILIES = {
     "phi3": (BRAIN | SHARDED, [1, 1, 1, 1]),
     "gemma2": (LOCAL | {"attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 16}, [3, 1, 2, 1]),
     "gemma3_text": (BRAIN | LOCAL, [3, 1, 2, 1]),
-    "mixtral": (BRAIN | SHARDED | EXPERTS, [3, 1]),
-    "qwen3_moe": (EXPERTS | {"moe_intermediate_size": 32}, [3, 1]),
+    "mixtral": (BRAIN | SHARDED | EXPERTS, [3, 1, 1, 1]),
+    "qwen3_moe": (EXPERTS | {"moe_intermediate_size": 32}, [3, 1, 1, 1]),
 }
 # What older versions of transformers saved: no prefix of the base model, and each attention's masks.
 PREFIXES = {"gpt2": "transformer.", "opt": "model."}
@@ -134,11 +134,11 @@ def test_a_compressed_model_loads_as_it_was_fitted(job, model, corpus, method):
     dense, compressed = run.models()
     assert compressed.dtype == dense.dtype
     assert 0.01 < distance(logits_of(compressed, run.tokens), logits_of(dense, run.tokens)) < 1
-    student = Trace(compressed, run.tokens, run.report.matrices)
+    student = Trace(compressed, run.tokens, [name for name, own in run.report.matrices.items() if not own.experts])
     errors = [
         distance(*(student.x(name) @ matrix_of(model, name).T for model in (compressed, dense)))
         for name, matrix in run.report.matrices.items()
-        if not matrix.channels
+        if not (matrix.channels or matrix.experts)
     ]
     assert sum(errors) / len(errors) < 0.5
     whole = logits_of(rankfold.load(run.report.output, dtype=torch.float32), run.tokens[:2])
@@ -155,7 +155,7 @@ def test_a_router_is_no_target(tmp_path, name, config):
 def test_plan_and_report_say_how_much_the_experts_keep(job, tmp_path):
     model = save_model(tmp_path / "model", "mixtral", **EXPERTS)
     experts = sum(tensor.nbytes for name, tensor in tensors_of(model).items() if ".experts." in name)
-    fields = job(model=model, method="svd", exclude="o_proj")
+    fields = job(model=model, method="svd", exclude=["o_proj", "experts"])
     (report,) = rankfold.run(fields)
     assert report.untouched == rankfold.plan(fields).untouched
     assert report.untouched["routed experts"] == experts

@@ -6,6 +6,7 @@ import pytest
 import torch
 from support.simulated_device import SimulatedDevice
 from support.tiny import save_model
+from support.tiny_experts import save_mixture
 
 import rankfold
 from benchmarks.projection import layer_seconds
@@ -30,11 +31,14 @@ def model(tmp_path_factory):
 
 @pytest.mark.parametrize(
     "fields",
-    [{"method": "auto"}, {"method": "io-svd"}, {"method": "svd-llm"}, {"precision": "int4", "keep": 0.2}],
+    [{"method": "auto"}, {"method": "io-svd"}, {"method": "svd-llm"}, {"precision": "int4", "keep": 0.2}, {"model": "qwen3_moe"}],
     ids=str,
 )
-def test_the_counted_operations_are_within_a_quarter_of_the_model(job, corpus, model, fields):
-    fields = job(model=model, calibration={"data": str(corpus), "samples": 2, "length": 32}, **fields)
+def test_the_counted_operations_are_within_a_quarter_of_the_model(job, corpus, model, tmp_path, fields):
+    if family := fields.get("model"):
+        routed = {"num_local_experts": 8, "moe_intermediate_size": 192}
+        model = save_mixture(tmp_path / "model", family, torch.bfloat16, **SHAPE | routed)
+    fields = job(**fields | {"model": model}, calibration={"data": str(corpus), "samples": 2, "length": 32})
     with SimulatedDevice() as gpu:
         plan, expected = Plan(load_job(fields)), Counter()
         for term in Work(plan, plan.workload(torch.bfloat16), expected_resources(plan)[0], 1).terms():

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from .rankfold_experts import install_banks, is_bank
 from .rankfold_matrices import FloatMatrix, Matrix, build_matrix, multiply, multiply_by_head
 from .rankfold_matrices import Spec as Spec
 from .rankfold_sharing import SharedInput
@@ -216,9 +217,10 @@ def _connect(block: nn.Module, members: list[Form]) -> None:
 def install_forms(root: nn.Module, specs: dict[str, Spec]) -> None:
     """Replaces the named modules of `root` by compressed ones that are still empty."""
     install_tables(root, table_specs(specs))
+    install_banks(root, specs)
     groups = defaultdict(list)
     for name, spec in specs.items():
-        if is_table(spec):
+        if is_table(spec) or is_bank(spec):
             continue
         original = root.get_submodule(name)
         with torch.device(original.get_parameter("weight").device):

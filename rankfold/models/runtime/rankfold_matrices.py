@@ -197,6 +197,18 @@ class RepackedMatrix(Matrix):
             for name, tensor in (self.stored() | dict.fromkeys(self.derived)).items():
                 self.register_buffer(name, tensor)
 
+    def _moved(self, fn: Callable[[Tensor], Tensor], recurse: bool, grid: Tensor | None) -> Self:
+        """`_apply`, for a kernel's layout, which holds only for the device and the type of its `grid`."""
+        if grid is not None and ((target := fn(grid.new_empty(0))).device, target.dtype) != (
+            grid.device,
+            grid.dtype,
+        ):
+            self._restore()
+        super()._apply(fn, recurse)
+        if self.prepared:
+            self.prepare()
+        return self
+
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if self.ready is not None:
@@ -309,14 +321,7 @@ class IntegerMatrix(RepackedMatrix):
         }
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        scales = self._scales()
-        target = fn(scales.new_empty(0))
-        if (target.device, target.dtype) != (scales.device, scales.dtype):
-            self._restore()  # the kernel's layout holds for one device and one type
-        super()._apply(fn, recurse)
-        if self.prepared:
-            self.prepare()
-        return self
+        return self._moved(fn, recurse, self._buffers["grid"])
 
     def row_tensors(self) -> dict[str, int]:
         if self.ready is None:

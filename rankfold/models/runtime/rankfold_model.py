@@ -12,11 +12,12 @@ from .rankfold_probe import check_mode, install_latent_cache
 from .rankfold_tools import clear_hint, list_for_pipelines
 from .rankfold_vllm import built_by_vllm, install_for_vllm
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 ENTRY = "modeling_rankfold"
 _PARTS = (
     "attention",
     "bytes",
+    "experts",
     "forms",
     "kernel",
     "latents",

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
+from .rankfold_experts import is_bank
 from .rankfold_forms import Form, install_forms, prepare_forms
 from .rankfold_matrices import Spec, integer_bits
 from .rankfold_tables import PackedEmbedding, TableMatrix
@@ -28,6 +29,7 @@ def _check(config: Any, specs: dict[str, Spec]) -> None:
     unknown = next((spec["form"] for spec in specs.values() if spec["form"] not in _SERVED), None)
     refusals = {
         f"in the form `{unknown}`": unknown,
+        "with compressed experts": any(map(is_bank, specs.values())),
         "with latent attention": getattr(text, "kv_lora_rank", None),
         "for pooling, with a packed head": settings.model_config.runner_type == "pooling"
         and any(spec["form"] == "head" for spec in specs.values()),

@@ -15,7 +15,8 @@ from rankfold.workers.worker import Worker
 class Bases:
     def __init__(self, worker: Worker, task: LayerTask) -> None:
         self._worker, self._task = worker, task
-        members = [member for group in task.groups if not is_tucker(task, group) for member in group.members]
+        groups = [group for group in task.groups if not (group.experts or is_tucker(task, group))]
+        members = [member for group in groups for member in group.members]
         factored = [
             member for member in members if task.recipe.keeps_basis and task.choices[member.name].rank
         ]

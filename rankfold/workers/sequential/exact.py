@@ -37,7 +37,7 @@ def guarded(
     for metrics in (_metrics(targets) if whiten else (), [Metric()]):
         for metric in metrics:
             result, norm = fit(metric)
-            if norm <= _NORM_LIMIT * reference.norm():
+            if (norm <= _NORM_LIMIT * reference.norm(dim=(-2, -1))).all():
                 return result, metric, retries
             retries += 1
     raise RankfoldError(f"{targets.what} has no stable fit at any damping")
@@ -53,7 +53,7 @@ def truncate(
     def under(metric: Metric) -> tuple[tuple[Tensor, Tensor, Tensor], Tensor]:
         if wide:
             whitened = metric.whiten(target)
-            near, far = output_metric, symmetric_product(whitened.T, whitened.T)
+            near, far = output_metric, symmetric_product(whitened.mT, whitened.mT)
             del whitened
         else:
             near, far = metric, statistics.far(member, targets.source(member).to(targets.dtype))
@@ -61,7 +61,7 @@ def truncate(
                 far = symmetric_product(targets.input_map, far @ targets.input_map)
         sigma, V = whitening.spectrum(near, far)
         left, right = whitening.truncate(target, wide, near, sigma, V, rank)
-        return (left, right, sigma[rank - 1]), product_norm(left, right)
+        return (left, right, sigma[..., rank - 1]), product_norm(left, right)
 
     whiten = recipe.input_metric and (recipe.qkv_whitening or targets.group.heads is None)
     return guarded(targets, under, target, whiten)

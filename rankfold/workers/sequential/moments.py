@@ -11,17 +11,20 @@ Where an MLP has lost channels, x_s has only the kept ones. In x_t − x_s the d
 teacher's over the correction's strength, so that the correction makes up for them in full.
 """
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 from torch import Tensor
 
 from rankfold.config.recipe import Recipe
 from rankfold.methods.products import linear, packed_size
-from rankfold.models.structure import Group
+from rankfold.models.structure import Group, Projection
 from rankfold.workers.sequential.streams import Streams
 from rankfold.workers.statistics import has_gap, is_wide
 from rankfold.workers.sums import Shapes, Sums, weighted
 from rankfold.workers.task import LayerTask
-from rankfold.workers.worker import Worker
+from rankfold.workers.worker import Batch, Worker
 
 
 def is_attention_output(group: Group) -> bool:
@@ -37,7 +40,7 @@ def is_anchored(group: Group, recipe: Recipe) -> bool:
 
 
 def moment_shapes(group: Group, recipe: Recipe, columns: Tensor | None = None) -> Shapes:
-    n = group.n if columns is None else len(columns)
+    n = group.n if columns is None else columns.shape[-1]
     shapes: Shapes = {"weight": (1,), "R": (packed_size(n),)}
     if is_anchored(group, recipe):
         shapes["R_t"] = shapes["R"]
@@ -70,34 +73,48 @@ def _difference(teacher: Tensor, student: Tensor, columns: Tensor | None, streng
     return spread.mul_(-kept).addcmul_(teacher, kept + (1 - kept) / strength)
 
 
+def add_moments(
+    sums: Sums,
+    group: Group,
+    recipe: Recipe,
+    student: Tensor,
+    teacher: Tensor | None,
+    weights: Tensor | None,
+    columns: Tensor | None,
+    error_of: Callable[[Projection, Tensor], Tensor],
+) -> None:
+    """Of some tokens. `error_of` gives a matrix's e from x_t − x_s."""
+    x = weighted(student, weights)
+    sums.add("weight", len(x) if weights is None else weights.sum())
+    sums.add_gram("R", x)
+    if teacher is not None and is_anchored(group, recipe):
+        sums.add_gram("R_t", weighted(teacher, weights))
+    if teacher is None or not is_corrected(group, recipe):
+        return
+    difference = _difference(teacher, student, columns, recipe.correction_strength)
+    if "shift" in sums:
+        sums.add_outer("shift", weighted(difference, weights), x)
+        return
+    for member in group.members:
+        sums.add_outer(f"{member.name}.error", weighted(error_of(member, difference), weights), x)
+
+
 def measure(worker: Worker, streams: Streams, group: Group, all_weights: Tensor | None) -> Sums:
     """Over this worker's shard."""
     recipe, columns = streams.task.recipe, streams.task.columns(group, worker.device)
     sums = Sums(moment_shapes(group, recipe, columns), worker.device)
-    corrected, anchored = is_corrected(group, recipe), is_anchored(group, recipe)
+    compared = is_corrected(group, recipe) or is_anchored(group, recipe)
+
+    def error_of(batch: Batch, member: Projection, difference: Tensor) -> Tensor:
+        error = linear(difference, member.weight(streams.placed.tensors))
+        if not has_gap(member, recipe):
+            return error
+        teacher, student = (own.residual_before(group, batch) for own in (streams.teacher, streams.student))
+        return error + (teacher - student)
+
     for batch in worker.batches:
         weights = None if all_weights is None else batch.part_of(all_weights).flatten()
         student = streams.student.input_of(group, batch)
-        x = weighted(student, weights)
-        sums.add("weight", len(x) if weights is None else weights.sum())
-        sums.add_gram("R", x)
-        if not (corrected or anchored):
-            continue
-        teacher = streams.teacher.input_of(group, batch, finish_block=True)
-        if anchored:
-            sums.add_gram("R_t", weighted(teacher, weights))
-        if not corrected:
-            continue
-        difference = _difference(teacher, student, columns, recipe.correction_strength)
-        if "shift" in sums:
-            sums.add_outer("shift", weighted(difference, weights), x)
-        else:
-            for member in group.members:
-                error = linear(difference, member.weight(streams.placed.tensors))
-                if has_gap(member, recipe):
-                    gap = streams.teacher.residual_before(group, batch) - streams.student.residual_before(
-                        group, batch
-                    )
-                    error = error + gap
-                sums.add_outer(f"{member.name}.error", weighted(error, weights), x)
+        teacher = streams.teacher.input_of(group, batch, finish_block=True) if compared else None
+        add_moments(sums, group, recipe, student, teacher, weights, columns, partial(error_of, batch))
     return sums

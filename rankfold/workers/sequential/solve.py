@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rankfold.methods.factors import choose_rows, pivot
+from rankfold.methods.factors import choose_rows, largest_row, pivot
 from rankfold.methods.least_squares import fit_left
 from rankfold.methods.metric import Gram, Metric
 from rankfold.methods.products import linear
@@ -54,12 +54,12 @@ def _seed(targets: Targets, member: Projection) -> int:
 
 def _in_basis(targets: Targets, member: Projection, inner: Tensor, basis: Tensor, rounding: bool) -> Solution:
     basis = even_out(basis, _seed(targets, member)) if rounding else basis
-    right = by_rows(targets.team, lambda rows: linear(rows.to(inner.dtype), inner.T), basis)
+    right = by_rows(targets.team, lambda rows: linear(rows.to(inner.dtype), inner.mT), basis)
     notes = {"damping": targets.metric.damping}
     if rounding:  # the left factor waits for the rounded right one
         return Solution(member, right, notes=notes)
     left, latent = _fit_left(targets, member, inner, right)
-    return Solution(member, right, left, latent.diagonal()[-1], targets.metric, notes)
+    return Solution(member, right, left, latent.diagonal()[..., -1], targets.metric, notes)
 
 
 def _exactly(
@@ -81,19 +81,19 @@ def _round(targets: Targets, solutions: list[Solution], inners: dict[Projection,
     for solution in solutions:
         assert isinstance(solution.right, Tensor)
         # The latent is then at most half the input's norm, which keeps float16 in range.
-        scale = 0.5 / solution.right.norm(dim=1).max().clamp_min(1e-30) if solution.member in inners else None
+        scale = 0.5 / largest_row(solution.right).clamp_min(1e-30) if solution.member in inners else None
         parts.append(solution.right if scale is None else solution.right * scale)
     heights, bits = (
-        [len(part) for part in parts],
+        [part.shape[-2] for part in parts],
         [targets.task.choices[s.member.name].bits for s in solutions],
     )
     by_row = torch.cat(
-        [part.new_full((len(part),), own) for part, own in zip(parts, bits, strict=True)]
+        [part.new_full((part.shape[-2],), own) for part, own in zip(parts, bits, strict=True)]
     ).float()
-    rounded = round_groups(
-        torch.cat(parts) if len(parts) > 1 else parts[0], by_row, targets.metric, dtype, team
-    )
-    del parts
+    joined = torch.cat(parts, -2) if len(parts) > 1 else parts[0]
+    symmetric = targets.task.encoding.stock and bool(targets.group.experts)
+    rounded = round_groups(joined, by_row, targets.metric, dtype, team, symmetric)
+    del parts, joined
     for solution, right, own in zip(solutions, rounded.split(heights), bits, strict=True):
         solution.right = right
         if (inner := inners.pop(solution.member, None)) is not None:
@@ -144,7 +144,7 @@ def encode(encoder: Encoder, targets: Targets, solution: Solution) -> Fitted:
     bits = targets.task.choices[member.name].bits
     if isinstance(right, Rounded) and isinstance(left, Rounded):
         fitted = encoder.low_rank(
-            member, integer_part(left, bits), integer_part(right, bits), len(right.codes)
+            member, integer_part(left, bits), integer_part(right, bits), right.codes.shape[-2]
         )
     elif isinstance(right, Rounded):
         fitted = encoder.form(member, {"form": "dense"}, {"matrix": integer_part(right, bits)})

@@ -90,6 +90,8 @@ class Stream:
     def input_of(self, group: Group, batch: Batch, finish_block: bool = False) -> Tensor:
         """Runs as far as `group` and returns what it reads, as [tokens, n]."""
         finish_block = finish_block and group.closing and group.block in self.task.layout.branches
+        later = self.task.groups[self.task.groups.index(group) + 1 :]
+        finish_block &= not any(other.experts and other.block == group.block for other in later)
         seen = []
 
         def note(module: nn.Module, args: tuple[Tensor, ...]) -> None:
@@ -102,6 +104,18 @@ class Stream:
 
         with self.layer.get_submodule(group.members[0].name).register_forward_pre_hook(note):
             self._run(batch, stop_after=group.block)
+        return seen[0]
+
+    def call_of(self, name: str, batch: Batch) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Runs as far as the named module and returns its arguments."""
+        seen = []
+
+        def note(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            seen.append((args, kwargs))
+            raise StopForward
+
+        with self.layer.get_submodule(name).register_forward_pre_hook(note, with_kwargs=True):
+            self._run(batch)
         return seen[0]
 
     def residual_before(self, group: Group, batch: Batch) -> Tensor:

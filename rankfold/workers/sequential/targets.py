@@ -8,6 +8,7 @@ from torch import Tensor
 
 from rankfold.methods.metric import Damping, Gram, Metric
 from rankfold.methods.products import linear
+from rankfold.methods.stacks import pick
 from rankfold.methods.team import Team, by_rows
 from rankfold.models.checkpoint import Tensors, Weights
 from rankfold.models.structure import Group, Projection
@@ -22,17 +23,32 @@ _STRONGEST_RIDGE = 1.0
 class Targets:
     """Every worker of `team` must ask for the same things in the same order."""
 
-    def __init__(self, task: LayerTask, group: Group, source: Weights, sums: Sums, team: Team) -> None:
+    def __init__(
+        self,
+        task: LayerTask,
+        group: Group,
+        source: Weights,
+        sums: Sums,
+        team: Team,
+        tokens: Tensor | None = None,
+    ) -> None:
+        """`tokens` has each expert's count, [experts, 1], for a slice of a bank."""
         self.task, self.recipe, self.group, self.team = task, task.recipe, group, team
         self.what, self.dtype = f"{group.name} in layer {task.index}", solve_dtype(task.recipe)
         self._source, self._sums = source, sums
         self._columns = task.columns(group, sums.flat.device)
-        self._width = group.n if self._columns is None else len(self._columns)
+        self._width = group.n if self._columns is None else self._columns.shape[-1]
         # With few tokens for each input, a fit follows the calibration text's accidents.
         scarcity = min(_STRONGEST_RIDGE, self.recipe.ridge_per_width * self._width / task.tokens)
         self.damping = replace(input_damping(self.recipe), strength=max(self.recipe.input_damping, scarcity))
+        if tokens is not None:
+            own = (self.recipe.ridge_per_width * self._width / tokens.clamp_min(1)).clamp_max(
+                _STRONGEST_RIDGE
+            )
+            factors = own.clamp_min(self.recipe.input_damping) / self.damping.strength
+            self.damping = replace(self.damping, factors=factors)
         require_all([is_finite(sums.flat)], f"a moment of {self.what}")
-        self._count = float(sums["weight"]) or 1.0
+        self._count = float(sums["weight"].max()) or 1.0
 
     def _gram(self, sums: Tensor) -> Gram:
         return Gram.packed(sums, self._width, self._count, self.dtype)
@@ -60,7 +76,7 @@ class Targets:
         strength = self.recipe.correction_strength / self._count
 
         def correct(own_base: Tensor, own_cross: Tensor) -> Tensor:
-            kept = own_base if self._columns is None else own_base.index_select(1, self._columns)
+            kept = own_base if self._columns is None else pick(own_base, -1, self._columns)
             return metric.solve(own_cross.to(self.dtype)).mul_(strength).add_(kept)
 
         return by_rows(self.team, correct, base, cross)
@@ -69,20 +85,23 @@ class Targets:
     def input_map(self) -> Tensor:
         """T, where the group's targets are W·T."""
         identity = torch.eye(self.group.n, dtype=self.dtype, device=self._sums.flat.device)
+        identity = identity.expand(*self._sums["R"].shape[:-1], -1, -1)
         return self._corrected(identity, self._sums["shift"]) if "shift" in self._sums else identity
 
     def source(self, member: Projection) -> Tensor:
         """The kept rows of W, in its stored dtype."""
-        return self.task.choices[member.name].kept_rows(member.weight(self._source.tensors))
+        return self.task.choices[member.name].kept_rows(
+            member.weight(self._source.tensors)[self.task.experts]
+        )
 
     def narrowed_bias(self, member: Projection) -> Tensors:
         """Empty where the source's bias still serves."""
-        choice, name = self.task.choices[member.name], f"{member.name}.bias"
+        choice, name = self.task.choices[member.name], member.bias
         unchanged = choice.rows is None or name not in self._source.tensors
-        return {} if unchanged else {name: choice.kept_rows(self._source.tensors[name])}
+        return {} if unchanged else {name: choice.kept_rows(self._source.tensors[name][self.task.experts])}
 
     def source_times(self, member: Projection, matrix: Tensor) -> Tensor:
-        return by_rows(self.team, lambda rows: linear(rows.to(self.dtype), matrix.T), self.source(member))
+        return by_rows(self.team, lambda rows: linear(rows.to(self.dtype), matrix.mT), self.source(member))
 
     def differs(self, member: Projection) -> bool:
         """Whether W* differs from W."""
@@ -93,5 +112,6 @@ class Targets:
         if "shift" in self._sums:
             return self.source_times(member, self.input_map)
         if self.differs(member):
-            return self._corrected(self.source(member), self._sums[f"{member.name}.error"])
+            error = self.task.choices[member.name].kept_rows(self._sums[f"{member.name}.error"])
+            return self._corrected(self.source(member), error)
         return self.source(member).to(self.dtype)

@@ -6,13 +6,13 @@ from functools import partial
 from torch import Tensor, nn
 
 from rankfold.config.recipe import Recipe
-from rankfold.methods.products import sums_of_squares
 from rankfold.models.checkpoint import Tensors
 from rankfold.models.structure import Group, Projection
+from rankfold.workers.experts.calibrate import BankObserver
 from rankfold.workers.stages import sweep
 from rankfold.workers.stages.sweep import GradientKind
-from rankfold.workers.statistics import is_curvature, is_wide, statistics_shapes
-from rankfold.workers.sums import Sums, weighted
+from rankfold.workers.statistics import add_gradient_sums, add_input_sums, is_wide, statistics_shapes
+from rankfold.workers.sums import Sums
 from rankfold.workers.task import LayerTask
 from rankfold.workers.worker import Batch, Worker
 
@@ -20,14 +20,21 @@ from rankfold.workers.worker import Batch, Worker
 def calibrate_layer(worker: Worker, task: LayerTask, kinds: list[GradientKind], groups: list[Group]) -> None:
     """Part of the backward sweep, or of the forward one where the method needs no gradients."""
     layer = worker.layer(task.index, worker.reader.take())
-    observer = StatisticsObserver(worker, groups, task.recipe, layer)
+    plain = StatisticsObserver(worker, [group for group in groups if not group.experts], task.recipe, layer)
+    banks = [
+        BankObserver(worker, task, mixture, own, layer)
+        for mixture in task.layout.mixtures
+        if (own := [group for group in groups if group.members[0] in (mixture.first, mixture.last)])
+    ]
     if kinds:
-        sweep.backward(worker, task.index, layer, kinds, observer)
+        sweep.backward(worker, task.index, layer, kinds, sweep.Observers(plain, *banks))
     else:
-        sweep.forward(worker, task.index, layer, observer=observer)
+        sweep.forward(worker, task.index, layer, observer=sweep.Observers(plain, *banks))
     worker.reduce_and_publish(
-        {task.statistics_keys[name]: own for name, own in observer.sums.items()}, task.index
+        {task.statistics_keys[name]: own for name, own in plain.sums.items()}, task.index
     )
+    for observer in banks:
+        observer.publish()
 
 
 class StatisticsObserver:
@@ -60,18 +67,12 @@ class StatisticsObserver:
         return [side[member.name] for _, member in self.members for side in (self.outputs, self.inputs)]
 
     def add_gradients(self, kind: GradientKind, gradients: Sequence[Tensor]) -> None:
-        curvature = is_curvature(kind, self.recipe)
         flat = [gradient.flatten(0, -2) for gradient in gradients]
         for (group, member), g, pulled_back in zip(self.members, flat[::2], flat[1::2], strict=True):
-            sums, wide = self.sums[group.name], is_wide(member, self.recipe)
-            if curvature:
-                by_channel, by_token = sums_of_squares(g, 0, 1)
-                sums.add(f"{member.name}.C_diagonal", by_channel)
-                self.squared_gradients[group.name] = self.squared_gradients.get(group.name, 0) + by_token
-                sums.add_gram(f"{member.name}.{'C' if wide else 'M'}", g if wide else pulled_back)
-            if kind == "label" and self.recipe.allocation == "first-order":
-                pair = (self._y(member), g) if wide else (pulled_back, self._x(member))
-                sums.add_outer(f"{member.name}.G", *pair)
+            narrow = (g, self._y(member)) if is_wide(member, self.recipe) else (pulled_back, self._x(member))
+            squares = add_gradient_sums(self.sums[group.name], member, self.recipe, kind, g, *narrow)
+            if squares is not None:
+                self.squared_gradients[group.name] = self.squared_gradients.get(group.name, 0) + squares
 
     def finish_batch(self, batch: Batch) -> None:
         for group in self.groups:
@@ -80,18 +81,5 @@ class StatisticsObserver:
             if self.recipe.token_weights:
                 weights = self.squared_gradients[group.name].sqrt()
                 batch.part_of(sums["token_weights"]).copy_(weights.view_as(batch.tokens))
-            sums.add("tokens", len(x))
-            sums.add("weight", len(x) if weights is None else weights.sum())
-            if self.recipe.input_metric:
-                self._add_input_moments(group, weighted(x, weights), weights)
+            add_input_sums(sums, group, self.recipe, x, self._y, weights)
         self.inputs, self.outputs, self.squared_gradients = {}, {}, {}
-
-    def _add_input_moments(self, group: Group, x: Tensor, weights: Tensor | None) -> None:
-        sums = self.sums[group.name]
-        wide = [member for member in group.members if is_wide(member, self.recipe)]
-        if len(wide) < len(group.members):
-            sums.add_gram("R", x)
-        if wide:
-            sums.add("R_diagonal", *sums_of_squares(x, 0))
-        for member in wide:
-            sums.add_gram(f"{member.name}.M", weighted(self._y(member), weights))

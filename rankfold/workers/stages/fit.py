@@ -10,6 +10,7 @@ from operator import or_
 from rankfold.methods.team import ALONE
 from rankfold.models.structure import Group
 from rankfold.workers.encoding import Fitted
+from rankfold.workers.experts.fit import fit_bank
 from rankfold.workers.publishing import publish_layer, read_fitted, share
 from rankfold.workers.sequential.bases import Bases
 from rankfold.workers.sequential.moments import measure, token_weights
@@ -66,12 +67,15 @@ def fit_layer(worker: Worker, task: LayerTask, settings: Pass, key: str) -> None
     bases, streams = Bases(worker, task), Streams(worker, task, worker.reader.take())
     fitted, solved = Fitted(), list[Solution]()
     for group, weights in zip(task.groups, token_weights(worker, task), strict=True):
-        moments = measure(worker, streams, group, weights)
-        worker.group.all_reduce(moments.flat)
-        own, solutions = _solve_group(worker, streams, bases, group, moments)
-        solved += solutions if settings.refine else ()
-        del moments, solutions  # the next group's may be gigabytes
-        fit = share(worker, own)
+        if group.experts:
+            fit = fit_bank(worker, streams, group, weights)
+        else:
+            moments = measure(worker, streams, group, weights)
+            worker.group.all_reduce(moments.flat)
+            own, solutions = _solve_group(worker, streams, bases, group, moments)
+            solved += solutions if settings.refine else ()
+            del moments, solutions  # the next group's may be gigabytes
+            fit = share(worker, own)
         streams.install(fit)
         fitted |= fit
 

@@ -149,7 +149,7 @@ def refine(worker: Worker, streams: Streams, fitted: Fitted, solved: list[Soluti
         member: group
         for group in task.groups
         for member in group.members
-        if forms.get(member.name, {}).get("form") in ("low-rank", "pivot")
+        if forms.get(member.name, {}).get("form") in ("low-rank", "pivot") and not member.experts
     }
     if not groups:
         return fitted

@@ -25,19 +25,23 @@ class FactorRows:
     axis: int
     count: int
     width: int
+    experts: int  # of a bank, each with such rows
+
+    def by_row(self, values: Tensor) -> Tensor:
+        return values.mT if self.axis else values
 
 
 def factor_rows(member: Projection, rank: int | None) -> list[FactorRows]:
     if rank is None:
-        return [FactorRows(f"{member.name}.weight", int(member.transposed), member.m, member.n)]
+        return [FactorRows(member.key, int(member.transposed), member.m, member.n, member.experts)]
     return [
-        FactorRows(f"{member.name}.left.values", 0, member.m, rank),
-        FactorRows(f"{member.name}.right.values", 1, member.n, rank),
+        FactorRows(f"{member.name}.left.values", 0, member.m, rank, member.experts),
+        FactorRows(f"{member.name}.right.values", 1, member.n, rank, member.experts),
     ]
 
 
 def row_shapes(candidates: Sequence[FactorRows]) -> Shapes:
-    return {rows.tensor: (rows.count,) for rows in candidates}
+    return {rows.tensor: (rows.experts, rows.count) if rows.experts else (rows.count,) for rows in candidates}
 
 
 class RowObserver:
@@ -51,8 +55,7 @@ class RowObserver:
         self.parameters = [layer.get_parameter(rows.tensor).requires_grad_() for rows in self.rows]
         # A GPU holds float16 weights in bfloat16, which moves them by a good part of an int8 step.
         self.errors = [
-            rounding_error(stored.tensors[rows.tensor].movedim(rows.axis, 0), task.dtype)
-            for rows in self.rows
+            rounding_error(rows.by_row(stored.tensors[rows.tensor]), task.dtype) for rows in self.rows
         ]
         self.sums = Sums(row_shapes(self.rows), worker.device)
 
@@ -61,7 +64,7 @@ class RowObserver:
 
     def add_gradients(self, kind: GradientKind, gradients: Sequence[Tensor]) -> None:
         for rows, gradient, error in zip(self.rows, gradients, self.errors, strict=True):
-            self.sums.add(rows.tensor, (gradient.movedim(rows.axis, 0) * error).sum(1))
+            self.sums.add(rows.tensor, (rows.by_row(gradient) * error).sum(-1))
 
     def finish_batch(self, batch: Batch) -> None:
         pass

@@ -29,6 +29,25 @@ class Observer(Protocol):
     def finish_batch(self, batch: Batch) -> None: ...
 
 
+class Observers:
+    """Several as one."""
+
+    def __init__(self, *observers: Observer) -> None:
+        self._observers = observers
+
+    def watched(self) -> Sequence[Tensor]:
+        return [tensor for observer in self._observers for tensor in observer.watched()]
+
+    def add_gradients(self, kind: GradientKind, gradients: Sequence[Tensor]) -> None:
+        remaining = iter(gradients)
+        for observer in self._observers:
+            observer.add_gradients(kind, [next(remaining) for _ in observer.watched()])
+
+    def finish_batch(self, batch: Batch) -> None:
+        for observer in self._observers:
+            observer.finish_batch(batch)
+
+
 def gradient_kinds(recipe: Recipe, vocabulary: int) -> list[GradientKind]:
     """The gradients that the backward sweep carries side by side."""
     label = recipe.allocation == "first-order" or recipe.output_metric == "label"

@@ -1,0 +1,1 @@
+"""Routed experts, a slice of a bank at a time, through the sums and solves of a single matrix."""
