@@ -1,4 +1,4 @@
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
@@ -8,7 +8,7 @@ demo: .venv/installed
 	$(BIN)/rankfold run configs/quickstart.yaml
 	$(BIN)/rankfold generate out/quickstart --prompt "What is the capital of France?"
 
-test: .venv/installed-dev .venv/triton
+test: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -36,12 +36,7 @@ $(BIN)/python:
 	$(PIP) --editable ".[dev]"
 	touch $@ .venv/installed
 
-# For the tests of the rounding kernel. It stands apart, as torch would import it into every process.
-.venv/triton: constraints.txt | $(BIN)/python
-	$(PIP) --upgrade --no-deps --target $@ "triton; sys_platform == 'linux'"
-	mkdir -p $@ && touch $@
-
-# vLLM's wheel asks for its own torch and for CUDA's packages, so it goes in without them, over `.venv`.
+# vLLM's wheel asks for its own torch and for its kernels' packages, so it goes in without them, over `.venv`.
 .venv-serving/installed: tests/serving/requirements.txt .venv/installed-dev
 	$(BIN)/python -m venv --clear --without-pip .venv-serving
 	$(BIN)/python -c "import site; print(f'import site; site.addsitedir({site.getsitepackages()[0]!r})')" \

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from itertools import pairwise
-from typing import Self, TypeVar
+from typing import Self
 
 import torch
 
@@ -30,7 +30,6 @@ from rankfold.workers.host import tune_allocator
 from rankfold.workers.worker import OWN, Worker
 
 log = logging.getLogger(__name__)
-Result = TypeVar("Result")
 
 _RETRIES_WITHOUT_PROGRESS = 5
 
@@ -118,7 +117,7 @@ class Engine:
             self._end_group()
             raise
 
-    def persist(self, work: Callable[[], Result]) -> Result:
+    def persist[Result](self, work: Callable[[], Result]) -> Result:
         """Calls `work` again after a failure that can be mended; it skips what is stored."""
         retries, stored, failure = 0, None, None
         while True:

@@ -142,7 +142,7 @@ class Job(Section):
     method: Method = Field(default="auto", description="`auto` suits almost everything.")
     targets: Texts | None = Field(
         default=None,
-        description="`all`, `attention`, `mlp`, `qkv`, `experts`, `embedding`, `head` or globs. Default: by method.",
+        description="`all`, `attention`, `mlp`, `qkv`, `experts`, `embedding`, `head` or globs.",
     )
     exclude: Texts = Field(
         default=[], description="Like `targets`. What it names stays bit for bit, and is outside the budget."

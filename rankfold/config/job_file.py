@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Mapping
 from os import PathLike, fsencode
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import yaml
 from pydantic import ValidationError
@@ -15,7 +15,6 @@ from rankfold.config.section import Section, suggest
 from rankfold.errors import InputError
 
 JobLike = Job | Mapping[str, Any] | str | PathLike[str]
-Checked = TypeVar("Checked", bound=Section)
 
 MAX_BYTES = 65_536
 MAX_DEPTH = 8
@@ -121,7 +120,7 @@ def _describe(error: ErrorDetails) -> str:
     return f"{field}: {message}" if field else message
 
 
-def checked(section: type[Checked], fields: dict[str, Any]) -> Checked:
+def checked[Checked: Section](section: type[Checked], fields: dict[str, Any]) -> Checked:
     try:
         return section.model_validate(fields)
     except ValidationError as error:

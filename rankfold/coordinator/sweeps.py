@@ -5,8 +5,9 @@ from functools import partial
 
 from rankfold.cluster.pool import Step
 from rankfold.coordinator.context import Context
-from rankfold.workers.stages.sweep import GradientKind, backward_layer, forward_layer, start_gradients
+from rankfold.workers.stages.sweep import backward_layer, forward_layer, start_gradients
 from rankfold.workers.stages.tables import calibrate_embedding, calibrate_head
+from rankfold.workers.statistics import GradientKind
 
 
 def run_sweep(

@@ -9,7 +9,7 @@ from collections.abc import Generator, Iterable, Iterator
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import IO, Any, AnyStr
+from typing import IO, Any
 
 from rankfold.data.characters import PIECE_CHARACTERS, checked_text, open_text
 from rankfold.data.long_text import MAX_ROW_CHARACTERS, LongStrings, too_long
@@ -25,7 +25,7 @@ def _row(value: Any) -> dict[str, Any]:
     return value if isinstance(value, dict) else {"text": value}
 
 
-def line_blocks(file: IO[AnyStr], first: AnyStr) -> Iterator[AnyStr]:
+def line_blocks[AnyStr: (bytes, str)](file: IO[AnyStr], first: AnyStr) -> Iterator[AnyStr]:
     """A line in blocks. `first` is what `file.readline(PIECE_CHARACTERS)` gave."""
     yield (block := first)
     while len(block) == PIECE_CHARACTERS and block[-1:] not in ("\n", b"\n"):

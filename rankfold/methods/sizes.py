@@ -1,12 +1,9 @@
 """How many bytes a matrix takes in each stored form: values, scales and indices."""
 
 from dataclasses import dataclass
-from typing import TypeVar
 
 import torch
 from torch import Tensor
-
-Ranks = TypeVar("Ranks", int, Tensor)
 
 GROUP = 64  # columns that share a scale and a zero point
 INDEX_BYTES = 4
@@ -43,7 +40,7 @@ class Encoding:
             return m * (n + self.value_bytes)
         return m * n * self.value_bytes
 
-    def factored(self, m: int, n: int, rank: Ranks, bits: int = 0) -> Ranks:
+    def factored[Ranks: (int, Tensor)](self, m: int, n: int, rank: Ranks, bits: int = 0) -> Ranks:
         if bits:
             return m * self._grouped_row(rank, bits) + rank * self._grouped_row(n, bits)
         if self.rounding == "int8":
@@ -60,5 +57,5 @@ class Encoding:
             return min(m, n)
         return int((self.factored(m, n, torch.arange(1, min(m, n)), bits) <= room).sum())
 
-    def _grouped_row(self, width: Ranks, bits: int) -> Ranks:
+    def _grouped_row[Ranks: (int, Tensor)](self, width: Ranks, bits: int) -> Ranks:
         return (width * bits + 7) // 8 + (width + GROUP - 1) // GROUP * (self.value_bytes + 1)

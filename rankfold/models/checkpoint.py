@@ -8,7 +8,7 @@ from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,8 +25,6 @@ from rankfold.models.runtime.rankfold_tables import table_specs
 from rankfold.models.tensor_files import DTYPES, FLOATS, Header, read_headers
 
 Tensors = dict[str, Tensor]
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 _GENERATES = re.compile(r"CausalLM|LMHead|ConditionalGeneration|ImageTextToText|Vision2Seq|MultimodalLM")
 # Constants that older versions of transformers saved, and that the model now computes.
@@ -306,7 +304,7 @@ class Checkpoint:
         return read_ahead(lambda index: (index, self.load(self.layer(index))), indices)
 
 
-def read_ahead(read: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+def read_ahead[Item, Result](read: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
     """Reads each item in a thread, while the caller works on the one before it."""
     with ThreadPoolExecutor(1) as reader:
         reads = []

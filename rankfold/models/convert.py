@@ -8,7 +8,6 @@ from typing import Any, ClassVar, Protocol
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
-from transformers.pytorch_utils import Conv1D
 
 from rankfold.errors import InputError
 from rankfold.models.checkpoint import Checkpoint, Part, Tensors, Weights
@@ -20,7 +19,7 @@ from rankfold.models.pack_quantized import (
     with_columns,
 )
 from rankfold.models.runtime.rankfold_experts import Bank, is_bank
-from rankfold.models.runtime.rankfold_forms import Form, projection_shape
+from rankfold.models.runtime.rankfold_forms import Form
 from rankfold.models.runtime.rankfold_matrices import GROUP, build_matrix, integer_bits
 from rankfold.models.runtime.rankfold_tables import table_specs
 from rankfold.models.streaming import StreamedModel

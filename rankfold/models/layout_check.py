@@ -13,12 +13,12 @@ from rankfold.models.blueprint import Blueprint
 from rankfold.models.checkpoint import Checkpoint, Weights
 from rankfold.models.convert import ExportFormat, write_converted
 from rankfold.models.pack_quantized import PARTS, UnpackableError
-from rankfold.models.runtime.rankfold_experts import is_bank
-from rankfold.models.structure import stock_projection
 from rankfold.models.random_reference import Fault, Reference, blaming, random_reference, trial
+from rankfold.models.runtime.rankfold_experts import is_bank
 from rankfold.models.runtime.rankfold_forms import projection_shape
 from rankfold.models.runtime.rankfold_matrices import IntegerMatrix, Spec, integer_bits, integer_spec
 from rankfold.models.runtime.rankfold_tables import is_table
+from rankfold.models.structure import stock_projection
 from rankfold.models.tables import Table, packed_table
 
 
@@ -44,7 +44,9 @@ def _save_rounded(reference: Reference, specs: dict[str, Spec], multiple: int, f
                 f"{name}.matrix.{part}": torch.stack([own.state_dict()[part] for own in matrices])
                 for part in PARTS
             }
-            packed |= Weights(stacks, {name: {"form": "dense", "matrix": integer_spec(4), "experts": bank.experts}})
+            packed |= Weights(
+                stacks, {name: {"form": "dense", "matrix": integer_spec(4), "experts": bank.experts}}
+            )
     reference.save(folder, packed.forms, packed.tensors)
 
 

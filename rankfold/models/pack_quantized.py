@@ -68,7 +68,7 @@ def packed_widths(checkpoint: Checkpoint, model: PreTrainedModel, forms: dict[st
     """The bits of each module that stays packed. Projections that vLLM joins all get the widest's."""
     widths = _own_widths(checkpoint, model, forms)
     if banks := [name for name, spec in forms.items() if is_bank(spec)]:
-        # transformers reads all experts at one width and without zero points. One more bit makes up for those.
+        # transformers reads all experts at one width and without zero points. A further bit replaces those.
         if widths[widest := max(banks, key=widths.__getitem__)] == 8:
             raise UnpackableError(
                 f"{widest} has 8 bits and zero points, and transformers reads experts without zero points",
@@ -162,7 +162,10 @@ def _words(stream: Tensor) -> Tensor:
 
 
 def with_columns(matrix: Tensors, bits: int, columns: int, new_bits: int, new_columns: int) -> Tensors:
-    """The same weights in codes of `new_bits`, followed by columns of zeros. A bank's zero points go into its codes."""
+    """The same weights in codes of `new_bits`, followed by columns of zeros.
+
+    A bank's zero points go into its codes.
+    """
     if (bits, columns) == (new_bits, new_columns):
         return matrix
     groups, leading = (0, new_columns // GROUP - matrix["zeros"].shape[-1]), matrix["zeros"].shape[:-1]
@@ -194,7 +197,7 @@ def packed_tensors(name: str, matrix: Tensors, bits: int) -> Tensors:
 
 
 def packed_weights(weights: Weights) -> Tensors:
-    """Of a job that chose only what the layout holds. Its embedding and experts were rounded without zero points."""
+    """Of a job that chose only what the layout holds. Its embedding and experts have no zero points."""
     tensors = dict(weights.tensors)
     for name, spec in weights.forms.items():
         del tensors[f"{name}.weight"]

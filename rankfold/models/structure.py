@@ -247,7 +247,9 @@ def _mixture(layer: nn.Module, name: str, active: int) -> tuple[Mixture, Mlp | N
     experts = Experts(stock := layer.get_submodule(name))
     first, last = (stock_projection(layer, f"{name}.{bank}") for bank in (experts.first, experts.last))
     interleaved = not getattr(stock, "is_concatenated", True)
-    plain = are_independent(lambda y: experts.activate(y[name]), {name: first.m}, last.n, _TOKENS, interleaved)
+    plain = are_independent(
+        lambda y: experts.activate(y[name]), {name: first.m}, last.n, _TOKENS, interleaved
+    )
     mlp = Mlp((first,), last, interleaved) if plain else None
     return Mixture(name, first, last, active, takes_every_token(stock)), mlp
 

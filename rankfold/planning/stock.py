@@ -35,7 +35,9 @@ def untie(checkpoint: Checkpoint, tables: list[Table]) -> tuple[Checkpoint, list
 def check_stock(checkpoint: Checkpoint, matrices: Mapping[str, Projection], tables: list[Table]) -> None:
     """Refuses, before any work, what `rankfold export` would refuse afterwards."""
     whole: Spec = {"form": "dense", "matrix": integer_spec(4)}
-    forms = {name: whole | {"experts": own.experts} if own.experts else whole for name, own in matrices.items()}
+    forms = {
+        name: whole | {"experts": own.experts} if own.experts else whole for name, own in matrices.items()
+    }
     forms |= {table.name: {"form": "head", "matrix": integer_spec(4)} for table in tables if table.head}
     try:
         quantization_config(checkpoint, packed_widths(checkpoint, checkpoint.blueprint.skeleton(), forms))

@@ -74,7 +74,9 @@ class Work:
         self.device = "cuda" if resources.host.device_memory else "cpu"
         self.depth, self.tokens = plan.checkpoint.depth, plan.job.calibration.samples * plan.length
         self.groups = Counter(group for groups in plan.targets for group in groups)
-        self.layouts = {group: layout for layout in plan.structure.layouts for group in layout.groups if group.experts}
+        self.layouts = {
+            group: layout for layout in plan.structure.layouts for group in layout.groups if group.experts
+        }
         self.active_values = sum(layout.active_values for layout in plan.structure.layouts)
         self.layer_bytes = sum(plan.checkpoint.layer_bytes)
         self.solve: Kind = "float32 flops" if solve_dtype(plan.recipe) == torch.float32 else "float64 flops"
@@ -218,7 +220,9 @@ class Work:
     def _saved(self, ranks: dict[Projection, int]) -> int:
         """Multiplications for a token. Only the pivot form's are fewer than rank · (m + n)."""
         return sum(
-            count * self._met(group) * (member.m * member.n - rank * (member.m + member.n - rank * self.plan.encoding.pivot))
+            count
+            * self._met(group)
+            * (member.m * member.n - rank * (member.m + member.n - rank * self.plan.encoding.pivot))
             for group, count in self.groups.items()
             for member in group.members
             if (rank := ranks[member])
@@ -336,7 +340,9 @@ class Work:
         if self.recipe.sequential:
             yield from self._sequential(ranks, fitted)
         else:
-            flops = sum(member.count * self._truncate(member, ranks[member]) for member in plan.matrices.values())
+            flops = sum(
+                member.count * self._truncate(member, ranks[member]) for member in plan.matrices.values()
+            )
             yield Term("fit", self.solve, flops, self.by_layer)
             yield from self._weights("fit", 1, shared=False)
             # Each metric and basis is read when it is needed.

@@ -11,10 +11,9 @@ from contextlib import AbstractContextManager, contextmanager
 from datetime import datetime
 from errno import EAGAIN, EBUSY, ECONNRESET, EDQUOT, EIO, ENOSPC, ESTALE, ETIMEDOUT
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 log = logging.getLogger(__name__)
-Result = TypeVar("Result")
 
 BUDGET_FOLDERS = ("keep-", "size-")  # how the outputs of a list of budgets begin
 TEMPORARY = ".rankfold-"
@@ -26,7 +25,7 @@ FULL = {ENOSPC, EDQUOT}
 InUse = Callable[[str, str], Exception]
 
 
-def retrying(action: Callable[[], Result]) -> Result:
+def retrying[Result](action: Callable[[], Result]) -> Result:
     """Repeats an action that is safe to repeat, a few times, while it fails with a transient error."""
     for pause in RETRY_SECONDS:
         try:

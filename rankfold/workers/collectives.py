@@ -8,6 +8,7 @@ import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import accumulate, pairwise
+from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -58,7 +59,8 @@ class Collectives:
             )
             if len(set(nodes)) > 1:
                 members = [node_peers(nodes, nodes.index(node)) for node in dict.fromkeys(nodes)]
-                self._node_group, _ = dist.new_subgroups_by_enumeration(members, timeout=PATIENCE)
+                own, _ = dist.new_subgroups_by_enumeration(members, timeout=PATIENCE)
+                self._node_group = cast(dist.ProcessGroup, own)  # every worker is on some node
         self.id, self.size, self._peers_on_node = worker_id, len(nodes), node_peers(nodes, worker_id)
 
     def owner(self, number: int) -> int:

@@ -12,6 +12,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -24,6 +25,8 @@ from rankfold.models.checkpoint import Tensors
 from rankfold.models.structure import Group, Projection
 from rankfold.workers.sums import Shapes, Sums, weighted
 from rankfold.workers.worker import Worker
+
+GradientKind = Literal["label", "probe"]
 
 
 def has_gap(projection: Projection, recipe: Recipe) -> bool:
@@ -43,7 +46,7 @@ def output_damping(recipe: Recipe) -> Damping:
     return Damping(recipe.output_damping, recipe.damping == "channel")
 
 
-def is_curvature(kind: str, recipe: Recipe) -> bool:
+def is_curvature(kind: GradientKind, recipe: Recipe) -> bool:
     """Whether this kind of gradient goes into C."""
     return kind == "probe" or recipe.output_metric == "label"
 
@@ -93,7 +96,13 @@ def gradient_sums(member: Projection, recipe: Recipe) -> list[str]:
 
 
 def add_gradient_sums(
-    sums: Sums, member: Projection, recipe: Recipe, kind: str, g: Tensor, narrow: Tensor, other: Tensor
+    sums: Sums,
+    member: Projection,
+    recipe: Recipe,
+    kind: GradientKind,
+    g: Tensor,
+    narrow: Tensor,
+    other: Tensor,
 ) -> Tensor | None:
     """`narrow` is the gradient on the narrow side, g or Wᵀg, and `other` that side's value, y or x. Returns
     each token's ‖g‖², if this kind of gradient goes into C."""

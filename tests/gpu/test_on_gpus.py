@@ -114,7 +114,9 @@ def test_float16_images_self_written_text_and_the_evaluation(gpus, job, tmp_path
     assert len(report.samples) == 3
 
 
-@pytest.mark.parametrize(("name", "count"), [("auto", 1), ("auto", 2), ("int4", 2), ("ftc", 1), ("remap", 1), ("expert widths", 1)])
+@pytest.mark.parametrize(
+    ("name", "count"), [("auto", 1), ("auto", 2), ("int4", 2), ("ftc", 1), ("remap", 1), ("expert widths", 1)]
+)
 def test_eval_and_generate_agree_with_the_cpu(gpus, on_cpu, corpus, name, count):
     job, report = on_cpu(name)
     scoring = [

@@ -4,7 +4,6 @@ import os
 import subprocess
 import sys
 from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
 import torch
@@ -115,10 +114,8 @@ def test_with_room_for_full_rank_each_matrix_is_rounded_on_the_students_inputs(j
         assert same.double().mean() > 0.97, name
 
 
-APART = Path(sys.prefix, "triton")  # where `make test` puts it
 TRITON = """
-import os, sys
-sys.path.append(sys.argv[1])
+import os
 import torch, triton
 from rankfold.methods import round_block, round_block_triton as ours
 
@@ -133,12 +130,10 @@ else:
 """
 
 
-@pytest.mark.skipif(not (find_spec("triton") or (APART / "triton").is_dir()), reason="needs Triton")
+@pytest.mark.skipif(not find_spec("triton"), reason="needs Triton")
 @pytest.mark.parametrize("interpret", ["1", "0"], ids=["rounds as the plain loop", "compiles for an H100"])
 def test_the_triton_kernel(tmp_path, interpret):
     """Triton reads its mode when it is imported."""
     environment = os.environ | {"TRITON_INTERPRET": interpret, "TRITON_CACHE_DIR": str(tmp_path)}
-    done = subprocess.run(
-        [sys.executable, "-c", TRITON, APART], env=environment, capture_output=True, text=True
-    )
+    done = subprocess.run([sys.executable, "-c", TRITON], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -134,7 +134,9 @@ def test_a_compressed_model_loads_as_it_was_fitted(job, model, corpus, method):
     dense, compressed = run.models()
     assert compressed.dtype == dense.dtype
     assert 0.01 < distance(logits_of(compressed, run.tokens), logits_of(dense, run.tokens)) < 1
-    student = Trace(compressed, run.tokens, [name for name, own in run.report.matrices.items() if not own.experts])
+    student = Trace(
+        compressed, run.tokens, [name for name, own in run.report.matrices.items() if not own.experts]
+    )
     errors = [
         distance(*(student.x(name) @ matrix_of(model, name).T for model in (compressed, dense)))
         for name, matrix in run.report.matrices.items()

@@ -15,7 +15,8 @@ FAMILIES = {
     "opt": ({"ffn_dim": 160, "word_embed_proj_dim": 64}, ["fc1", "fc2"]),
     "qwen2_moe": (
         SHARED | {"shared_expert_intermediate_size": 96},
-        [f"mlp.shared_expert.{name}_proj" for name in ("gate", "up", "down")] + ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"],
+        [f"mlp.shared_expert.{name}_proj" for name in ("gate", "up", "down")]
+        + ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"],
     ),
     "bitnet": ({}, None),  # it norms all channels together
 }

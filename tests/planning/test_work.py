@@ -31,7 +31,13 @@ def model(tmp_path_factory):
 
 @pytest.mark.parametrize(
     "fields",
-    [{"method": "auto"}, {"method": "io-svd"}, {"method": "svd-llm"}, {"precision": "int4", "keep": 0.2}, {"model": "qwen3_moe"}],
+    [
+        {"method": "auto"},
+        {"method": "io-svd"},
+        {"method": "svd-llm"},
+        {"precision": "int4", "keep": 0.2},
+        {"model": "qwen3_moe"},
+    ],
     ids=str,
 )
 def test_the_counted_operations_are_within_a_quarter_of_the_model(job, corpus, model, tmp_path, fields):

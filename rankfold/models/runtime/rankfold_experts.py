@@ -200,7 +200,7 @@ class Experts(nn.Module):
         hidden = self.activate(self.project(self.first, x, counts, experts))
         return self.project(self.last, hidden, counts, experts)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]  # its shapes follow the routing
+    @torch.compiler.disable  # its shapes follow the routing
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
         x, *routing = routing_of(args, kwargs)
         if not routing:

@@ -14,8 +14,8 @@ from rankfold.models.runtime.rankfold_experts import Experts
 from rankfold.models.structure import Group, Mixture
 from rankfold.workers.experts.routed import Routed, divide, read_routing
 from rankfold.workers.finite import is_finite, require_all
-from rankfold.workers.stages.sweep import GradientKind
 from rankfold.workers.statistics import (
+    GradientKind,
     add_gradient_sums,
     add_input_sums,
     gradient_sums,

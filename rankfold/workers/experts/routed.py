@@ -113,7 +113,7 @@ class Routed:
                 held, size = [], 0
 
     def reduced(self, measure: Callable[[slice], list[Sums]]) -> Iterator[tuple[slice, list[Sums]] | None]:
-        """In each round, every worker gets all workers' sums for one slice, unless the slices have run out."""
+        """In each round, every worker gets all workers' sums for one slice, or None after the last."""
         group, slices = self._worker.group, self._mixture.slices
         group.all_reduce(self.counts)
         for start in range(0, len(slices), group.size):

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import TypeVar
 
 from torch import Tensor
 
@@ -15,8 +14,6 @@ from rankfold.models.structure import Projection
 from rankfold.workers.sequential.targets import Targets
 from rankfold.workers.statistics import Statistics, input_damping, is_wide
 
-Fit = TypeVar("Fit")
-
 _NORM_LIMIT = 10
 
 
@@ -28,7 +25,7 @@ def _metrics(targets: Targets) -> Iterator[Metric]:
         yield metric
 
 
-def guarded(
+def guarded[Fit](
     targets: Targets, fit: Callable[[Metric], tuple[Fit, Tensor]], reference: Tensor, whiten: bool
 ) -> tuple[Fit, Metric, int]:
     """FTC's stability guard. While the norm that `fit` returns is not finite or over ten times the

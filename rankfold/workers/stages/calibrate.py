@@ -10,8 +10,13 @@ from rankfold.models.checkpoint import Tensors
 from rankfold.models.structure import Group, Projection
 from rankfold.workers.experts.calibrate import BankObserver
 from rankfold.workers.stages import sweep
-from rankfold.workers.stages.sweep import GradientKind
-from rankfold.workers.statistics import add_gradient_sums, add_input_sums, is_wide, statistics_shapes
+from rankfold.workers.statistics import (
+    GradientKind,
+    add_gradient_sums,
+    add_input_sums,
+    is_wide,
+    statistics_shapes,
+)
 from rankfold.workers.sums import Sums
 from rankfold.workers.task import LayerTask
 from rankfold.workers.worker import Batch, Worker

@@ -11,7 +11,7 @@ from rankfold.models.structure import Projection
 from rankfold.workers.encoding import Fitted
 from rankfold.workers.publishing import load_fitted, publish_layer
 from rankfold.workers.stages import sweep
-from rankfold.workers.stages.sweep import GradientKind
+from rankfold.workers.statistics import GradientKind
 from rankfold.workers.sums import Shapes, Sums
 from rankfold.workers.task import LayerTask
 from rankfold.workers.worker import Batch, Worker

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import zip_longest
-from typing import Literal, Protocol
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -13,9 +13,8 @@ from rankfold.methods import probes
 from rankfold.models.checkpoint import Weights
 from rankfold.workers.finite import is_finite, require_all
 from rankfold.workers.publishing import read_fitted
+from rankfold.workers.statistics import GradientKind
 from rankfold.workers.worker import OWN, Batch, Worker
-
-GradientKind = Literal["label", "probe"]
 
 
 class Observer(Protocol):

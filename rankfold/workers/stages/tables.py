@@ -13,8 +13,7 @@ from rankfold.methods.rounding import round_groups
 from rankfold.workers.encoding import integer_part
 from rankfold.workers.finite import is_finite, require_all
 from rankfold.workers.stages import sweep
-from rankfold.workers.stages.sweep import GradientKind
-from rankfold.workers.statistics import is_curvature
+from rankfold.workers.statistics import GradientKind, is_curvature
 from rankfold.workers.sums import Sums, weighted
 from rankfold.workers.table_statistics import table_metric, table_shapes
 from rankfold.workers.worker import Batch, Worker
