@@ -188,7 +188,7 @@ class Experts(nn.Module):
         bank, bias = getattr(self, name), self._parameters.get(f"{name}_bias")
         if isinstance(bank, Tensor):
             weights = _of_experts(bank.mT if self.transposed else bank, counts)
-            y = _by_expert([lambda own, W=W: linear(own, W) for W in weights], x, counts)  # type: ignore[misc]
+            y = _by_expert([lambda own, W=W: linear(own, W) for W in weights], x, counts)
         else:
             y = bank(x, counts, experts)
         return y if bias is None else y + bias[experts].to(y.dtype)
@@ -200,7 +200,8 @@ class Experts(nn.Module):
         hidden = self.activate(self.project(self.first, x, counts, experts))
         return self.project(self.last, hidden, counts, experts)
 
-    @torch.compiler.disable  # its shapes follow the routing
+    # Its shapes follow the routing.
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
         x, *routing = routing_of(args, kwargs)
         if not routing:
