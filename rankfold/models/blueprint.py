@@ -106,6 +106,11 @@ class Blueprint:
         known = self.config["model_type"] in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
         return known and "vision_config" in self.config and not self.code
 
+    @property
+    def is_latent(self) -> bool:
+        """Whether it has DeepSeek's latent attention."""
+        return bool((self.config.get("text_config") or self.config).get("kv_lora_rank"))
+
     @contextmanager
     def _folder(self) -> Iterator[Path]:
         with tempfile.TemporaryDirectory() as scratch:

@@ -9,7 +9,11 @@ _USABLE = 0.9
 
 def engines(plan: Plan) -> list[str]:
     if not plan.job.is_stock:
-        return ["transformers, with `trust_remote_code`", "vLLM, with `--trust-remote-code` and on one GPU"]
+        refused = (
+            any(member.experts for member in plan.matrices.values()) or plan.checkpoint.blueprint.is_latent
+        )
+        vllm = "not in vLLM" if refused else "vLLM, with `--trust-remote-code` and on one GPU"
+        return ["transformers, with `trust_remote_code`", vllm]
     packed_embedding = any(table.embedding for table in plan.tables)
     other = "`rankfold.load`, but not transformers alone" if packed_embedding else "transformers"
     return ["vLLM, with its own kernels and on any number of GPUs", f"{other}, with compressed-tensors"]

@@ -92,7 +92,7 @@ def test_fp8_is_what_transformers_reads(tmp_path, family, config, block):
     assert_same_weights(tmp_path, AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.bfloat16))
 
 
-def test_mxfp4_is_what_transformers_reads(tmp_path):
+def save_mxfp4(folder):
     draw = torch.Generator().manual_seed(0)
 
     def edit(tensors):
@@ -102,9 +102,24 @@ def test_mxfp4_is_what_transformers_reads(tmp_path):
             tensors[f"{key}_blocks"] = torch.randint(256, (*grid, 16), **options)
             tensors[f"{key}_scales"] = torch.randint(118, 124, grid, **options)
 
-    folder = save_model(tmp_path, "gpt_oss", torch.bfloat16, num_local_experts=3, num_experts_per_tok=2)
+    save_model(folder, "gpt_oss", torch.bfloat16, num_local_experts=3, num_experts_per_tok=2)
     edit_weights(folder, edit)
     state_quantisation(folder, {"quant_method": "mxfp4"})
+    return folder
+
+
+def test_an_mxfp4_mixture_is_compressed_further(job, tmp_path):
+    source = save_mxfp4(tmp_path / "model")
+    (report,) = rankfold.run(job(model=source, precision="auto", keep=0.25))
+    assert report.bytes.model_after < report.bytes.quantised_source
+    assert sum(bool(matrix.experts) for matrix in report.matrices.values()) == 4
+    assert logits_of(rankfold.load(report.output)).isfinite().all()
+    with pytest.raises(rankfold.InputError, match="its quantised source takes"):
+        rankfold.run(job(model=source, keep=0.6))
+
+
+def test_mxfp4_is_what_transformers_reads(tmp_path):
+    folder = save_mxfp4(tmp_path)
     options = {"dtype": torch.bfloat16, "quantization_config": Mxfp4Config(dequantize=True)}
     assert_same_weights(folder, AutoModelForCausalLM.from_pretrained(folder, **options))
 

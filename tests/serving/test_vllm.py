@@ -17,7 +17,9 @@ from support.random_forms import (
     save_packed_tables,
     tucker,
 )
-from support.tiny import edit_weights, logits_of, make_model, random_tokens, save_model
+from support.tiny import edit_weights, logits_of, random_tokens, save_model
+from support.tiny_experts import save_mixture
+from transformers import AutoModelForCausalLM
 from vllm_loader import Served
 
 import rankfold
@@ -80,6 +82,16 @@ def error_of(served, folder):
     return relative_error(served.logits(TOKENS[0]), logits_of(rankfold.load(folder).float(), TOKENS)[0])
 
 
+def stock_error(folder):
+    """vLLM's compressed-tensors is too old for transformers, so the reference gets the weights as floats."""
+    written = Checkpoint(folder)
+    floats = AutoModelForCausalLM.from_config(written.blueprint.parsed()).eval()
+    floats.load_state_dict(written.read(floats.state_dict()))
+    return relative_error(
+        Served(folder, trust_remote_code=False).logits(TOKENS[0]), logits_of(floats, TOKENS)[0]
+    )
+
+
 @pytest.mark.parametrize("kind", OUTPUTS)
 def test_our_own_format(kind, tmp_path):
     folder = save(kind, tmp_path)
@@ -132,11 +144,19 @@ def test_a_job_in_the_stock_format(job, tmp_path, family, tied):
     targets = ["all", *["embedding"] * (family in EMBEDDINGS), *["head"] * (family in EMBEDDINGS or not tied)]
     (report,) = rankfold.run(job(model=source, format="compressed-tensors", keep=0.16, targets=targets))
     assert len({matrix.bits for matrix in report.matrices.values()}) > 1
-    # vLLM's compressed-tensors is too old for transformers, so the reference gets the weights as floats.
-    floats, written = make_model(family, **WHOLE_GROUPS, tie_word_embeddings=False), Checkpoint(report.output)
-    floats.load_state_dict(written.read(floats.state_dict()))
-    served = Served(report.output, trust_remote_code=False)
-    assert relative_error(served.logits(TOKENS[0]), logits_of(floats, TOKENS)[0]) < 1e-4
+    assert stock_error(report.output) < 1e-4
+
+
+@pytest.mark.parametrize(("family", "keep"), [("mixtral", 0.12), ("qwen3_moe", 0.15)])
+def test_experts_are_served_in_the_stock_format_and_refused_in_ours(job, tmp_path, family, keep):
+    source = save_mixture(tmp_path / "model", family, moe_intermediate_size=64)
+    (stock,) = rankfold.run(job(model=source, format="compressed-tensors", keep=keep))
+    assert stock_error(stock.output) < 1e-4
+    (own,) = rankfold.run(job(model=source, precision="int4", keep=0.3, output=tmp_path / "own"))
+    with pytest.raises(ValueError, match="with compressed experts"):
+        Served(own.output)
+    convert(own.output, str(tmp_path / "export"), CompressedTensorsFormat, trust_remote_code=False)
+    assert error_of(Served(tmp_path / "export", trust_remote_code=False), own.output) < 1e-4
 
 
 @pytest.mark.parametrize(

@@ -29,6 +29,9 @@ from vllm.model_executor.kernels.linear.mixed_precision.cpu import CPUWNA16Linea
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
 from vllm.model_executor.layers.quantization.compressed_tensors import compressed_tensors_embedding
+from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe import (
+    compressed_tensors_moe_wna16 as packed_moe,
+)
 from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbedding
 from vllm.model_executor.model_loader import get_model
 from vllm.model_executor.models import registry
@@ -68,6 +71,20 @@ def run_experts(self, output, hidden_states, w1, w2, topk_weights, topk_ids, **_
     output.copy_(torch.einsum("tki,tkhi,tk->th", F.silu(gate) * up, w2[topk_ids], topk_weights))
 
 
+def _steps(packed, scales, bits):
+    """Weights without zero points, for a stack of experts."""
+    groups = scales.flatten(0, 1)
+    codes = unpack_from_int32(packed.flatten(0, 1), bits, (len(groups), 64 * groups.shape[1]))
+    return (codes * groups.repeat_interleave(64, 1)).unflatten(0, scales.shape[:2])
+
+
+def run_packed_experts(self, layer, x, topk_weights, topk_ids, **_):
+    first = _steps(layer.w13_weight_packed, layer.w13_weight_scale, self.num_bits)
+    last = _steps(layer.w2_weight_packed, layer.w2_weight_scale, self.num_bits)
+    run_experts(self, output := torch.empty_like(x), x, first, last, topk_weights, topk_ids)
+    return output
+
+
 def look_up(ids, packed, scales, hidden, bits):
     """As vLLM's Triton kernel reads it: no code lies across two words, and there is no zero point."""
     shifts = torch.arange(32 // bits) * bits
@@ -76,6 +93,11 @@ def look_up(ids, packed, scales, hidden, bits):
 
 
 compressed_tensors_embedding._dequant_gather_triton = look_up
+packed_moe.select_wna16_moe_backend = lambda **_: (None, None)
+PackedExperts = packed_moe.CompressedTensorsWNA16MoEMethod
+PackedExperts.process_weights_after_loading = lambda self, layer: None
+PackedExperts.get_fused_moe_quant_config = lambda self, layer: None
+PackedExperts.is_monolithic, PackedExperts.apply = False, run_packed_experts
 CPUUnquantizedExperts.process_weights_after_loading = lambda self, layer: None
 CPUUnquantizedExperts.apply = run_experts
 CpuPlatform.check_and_update_config = classmethod(check_config)
