@@ -1,5 +1,6 @@
 """What the commands share: options, error reporting and output."""
 
+import atexit
 import gc
 import json
 import logging
@@ -61,12 +62,13 @@ def reported(on_stop: str = "") -> Iterator[None]:
 @cache
 def import_libraries() -> None:
     """Imports torch and transformers with the garbage collector off. Their objects live until exit, and not
-    scanning them saves a quarter of a command's start and exit."""
+    scanning them shortens a command's start."""
     gc.disable()
     try:
         import_module("rankfold.models.checkpoint")
     finally:
         gc.freeze()
+        atexit.register(gc.unfreeze)  # or Triton's bindings list their objects as leaks
         gc.enable()
 
 

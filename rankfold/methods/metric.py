@@ -92,7 +92,7 @@ def factor_flops(width: int, device: str) -> int:
     """Of `_cholesky`: a third of the cube, and more where there are few panels."""
     step = _panel_width(width, device)
     panels = ((start, min(step, width - start)) for start in range(0, width, step))
-    return sum(2 * (width - start) * own * (start + own) + 4 * own**3 // 3 for start, own in panels)
+    return sum((width - start) * own * (2 * start + own) + own**3 // 3 for start, own in panels)
 
 
 def _cholesky(gram: Gram, diagonal: Tensor, order: Tensor, team: Team) -> list[Tensor]:

@@ -32,8 +32,7 @@ class Encoding:
     def dense(self, m: int, n: int, bits: int = 0) -> int:
         if bits and self.stock:
             zero_points = 0 if self.symmetric else -(-m * bits // 32) * 4
-            shapes = _SHAPE_BYTES * (1 + self.symmetric)  # an expert's gate and up may be stored apart
-            return m * n * bits // 8 + n // GROUP * (m * self.value_bytes + zero_points) + shapes
+            return m * n * bits // 8 + n // GROUP * (m * self.value_bytes + zero_points) + _SHAPE_BYTES
         if bits:
             return m * self._grouped_row(n, bits)
         if self.rounding == "int8":

@@ -50,7 +50,9 @@ def _planned(plan: Plan, budget: Budget) -> PlannedOutput:
         resident=None if sparse or widened else tensors - plan.carried_bytes,
         cache_tokens=None if sparse else cache_tokens(plan, int(tensors - plan.carried_bytes + growth)),
         folder=plan.other_bytes + targets,
-        rank_by_precision={
+        rank_by_precision={}
+        if plan.job.is_stock
+        else {
             "source": _rank_share(plan, replace(plain, pivot=pivot), budget.keep),
             "remap": _rank_share(plan, plain, plan.remap_bytes(budget) / plan.target_bytes),
             "int8": _rank_share(plan, replace(plain, rounding="int8"), budget.keep),

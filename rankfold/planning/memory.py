@@ -22,7 +22,8 @@ from rankfold.workers.sums import sums_bytes
 from rankfold.workers.worker import Limits
 
 # Python, torch and transformers. Batches are sized against this constant, so that a resumed run repeats.
-LIBRARIES = 450e6
+# A CUDA build of torch loads its libraries even where there is no GPU.
+LIBRARIES = 900e6 if torch.version.cuda else 450e6
 _LIBRARIES_MARGIN = 40_000_000  # by which they may leave the cache less than planned
 # Kernels paged in, thread stacks and allocator slack.
 SLACK = 130e6

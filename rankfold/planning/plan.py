@@ -29,7 +29,7 @@ from rankfold.workers.sequential.solve_tucker import tucker_shapes
 
 # Bounds on the JSON in a checkpoint's headers, index, config, manifest and report.
 _TEXT_PER_TENSOR, _TEXT_PER_TARGET, _TEXT_PER_JOB = 320, 2300, 24_000
-_TENSORS_PER_EXPERT = 9  # in the stock format
+_TENSORS_PER_EXPERT = 9  # in the stock format; their bound also covers the shape that up has beside gate's
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ class PlannedOutput(BaseModel):
     cache_tokens: int | None  # of an ordinary KV cache that fit beside it on one GPU of `Forecast.card`
     folder: int  # an upper bound, with the tokenizer and every other file
     # The share of full rank that each precision leaves at these bytes; None where it cannot reach them.
+    # Empty for the stock format, which truncates nothing.
     rank_by_precision: dict[str, float | None]
 
 

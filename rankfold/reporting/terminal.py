@@ -83,7 +83,7 @@ def _rank(share: float | None) -> str:
 
 
 def _serving(plan: Forecast) -> Iterator[str]:
-    yield f"\nLoads in {'; and '.join(plan.engines)}."
+    yield f"\nLoads in {'; '.join(plan.engines)}."
     if not plan.card:
         yield "Set `cluster.device_memory` to see how much KV cache fits beside it on your GPU."
     for output in (output for output in plan.outputs if plan.card and output.cache_tokens is not None):
@@ -103,6 +103,7 @@ def summarise_plan(plan: Forecast) -> RenderableType:
         ]
         for output in plan.outputs
     ]
+    ranks = ", and the share of the rank that each precision would leave at that size"
     needs = {
         "device memory, each worker": (plan.device_memory, plan.least_device_memory),
         "host memory, each worker": (plan.host_memory, plan.least_host_memory),
@@ -119,7 +120,7 @@ def summarise_plan(plan: Forecast) -> RenderableType:
         Text(f"{plan.matrices} targets of {show_bytes(plan.target_bytes)}; {plan.workers} × {plan.device}"),
         Text(untouched_sentence(plan.untouched, plan.model_bytes)),
         *([Text(f"Assumes {plan.assumed}.")] if plan.assumed else []),
-        Text("\nEach output's size, and the share of the rank that each precision would leave at that size:"),
+        Text("\nEach output's size" + ranks * bool(plan.outputs[0].rank_by_precision) + ":"),
         table(
             ["output", "size" if sized else "keep", "tensors", *plan.outputs[0].rank_by_precision], outputs
         ),

@@ -21,6 +21,7 @@ STAGES = ["statistics", "spectrum", "allocation", "fitted"]
 OPTIONS = {
     "input_metric": (False, "statistics"),
     "output_metric": ("kl", "statistics"),
+    "borrowed_per_width": (2, "statistics"),
     "top_k": (8, "statistics"),
     "probes": (2, "statistics"),
     "token_weights": (True, "statistics"),

@@ -9,8 +9,10 @@ from safetensors.torch import save_file
 from support.processes import peak_usage
 from support.tiny import save_model, tensors_of
 
-CAP = 800_000_000
-DEPTH = 56
+from rankfold.planning.memory import LIBRARIES
+
+CAP = int(LIBRARIES) + 350_000_000
+DEPTH = CAP // 16_000_000 + 1
 FIRST = "model.layers.0."
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

@@ -94,8 +94,8 @@ def test_refusals_name_the_cause_and_change_nothing(job, llama, tmp_path):
 @pytest.mark.parametrize(
     ("family", "config", "exclude", "cause"),
     [
-        ("mixtral", {"num_local_experts": 4}, [], "routed experts"),
-        ("qwen3_moe", {"num_local_experts": 8, "moe_intermediate_size": 64}, [], "routed experts"),
+        ("mixtral", {"num_local_experts": 4}, ["experts"], "would have to be rounded too"),
+        ("granitemoe", {"num_local_experts": 4}, [], "only where each has tensors of its own"),
         ("llama", {}, ["k_proj"], "layers.0.self_attn.k_proj is not, but vLLM joins"),
         ("llama", {}, ["layers.1.mlp.up_proj"], "layers.1.mlp.up_proj is not, but vLLM joins"),
         ("nanochat", {}, [], "initialises the float weights"),

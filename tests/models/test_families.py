@@ -47,7 +47,7 @@ FAMILIES = {
     "gemma2": (LOCAL | {"attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 16}, [3, 1, 2, 1]),
     "gemma3_text": (BRAIN | LOCAL, [3, 1, 2, 1]),
     "mixtral": (BRAIN | SHARDED | EXPERTS, [3, 1, 1, 1]),
-    "qwen3_moe": (EXPERTS | {"moe_intermediate_size": 32}, [3, 1, 1, 1]),
+    "qwen3_moe": (EXPERTS | {"moe_intermediate_size": 64}, [3, 1, 1, 1]),
 }
 # What older versions of transformers saved: no prefix of the base model, and each attention's masks.
 PREFIXES = {"gpt2": "transformer.", "opt": "model."}

@@ -9,6 +9,7 @@ from support.processes import peak_usage
 from support.tiny import save_model, write_corpus, write_job
 
 import rankfold
+from rankfold.planning.memory import LIBRARIES
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -38,8 +39,8 @@ def measure(job, folder, samples, length, shape, **fields):
 
 @pytest.mark.parametrize(("workers", "method"), [(1, "io-svd"), (2, "obd-llm")])
 def test_the_cap_holds_below_the_checkpoints_size_and_depth_does_not_matter(job, tmp_path, workers, method):
-    cap, peaks = 760_000_000, []
-    for depth in (4, 32):
+    cap, peaks = int(LIBRARIES) + 310_000_000, []
+    for depth in (4, cap // 25_000_000 + 1):
         shape = {"num_hidden_layers": depth, "hidden_size": 128, "intermediate_size": 16384}
         cluster = {"memory": cap, "workers": workers}
         plan, resident, _, _ = measure(
@@ -69,7 +70,7 @@ def test_the_cap_holds_below_the_checkpoints_size_and_depth_does_not_matter(job,
             256,
             128,
             {"hidden_size": 256, "intermediate_size": 64, "num_hidden_layers": 4},
-            {"method": "obd-llm", "cluster": {"memory": "680MB"}},
+            {"method": "obd-llm", "cluster": {"memory": int(LIBRARIES) + 230_000_000}},
         ),
     ],
     ids=["wide", "int4", "large vocabulary", "spilling"],

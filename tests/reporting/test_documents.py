@@ -146,8 +146,10 @@ def test_a_readme_in_a_folder_that_is_no_result_is_refused(quick, tmp_path):
         rankfold.run(quick(output=tmp_path / "dense"))
 
 
-def test_plan_and_run_both_say_that_routed_experts_are_untouched(quick, tmp_path):
-    path = write_job(tmp_path / "job.yaml", quick(model=save_model(tmp_path / "experts", "mixtral")))
+def test_plan_and_run_both_say_that_excluded_experts_are_untouched(quick, tmp_path):
+    path = write_job(
+        tmp_path / "job.yaml", quick(model=save_model(tmp_path / "experts", "mixtral"), exclude="experts")
+    )
     for command in ("plan", "run"):
         words = " ".join(CliRunner().invoke(app, [command, path]).stdout.split())
         assert re.search(r"9\d\.\d% of the model \(.*?\) is left untouched: routed experts 1.966 MB", words)

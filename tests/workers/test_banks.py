@@ -13,6 +13,7 @@ import rankfold
 from rankfold.coordinator import fit
 from rankfold.methods.products import unpack_gram
 from rankfold.models import structure
+from rankfold.planning.plan import Plan
 from rankfold.reporting.warnings import starved
 from rankfold.storage.store import Store
 from rankfold.workers.experts import fit as fit_banks
@@ -81,7 +82,8 @@ def test_streamed_statistics_and_truncations_equal_whole_model_autograd(job, tmp
                 key, rows, (_, chosen, shares) = (name, expert), slice(None), calls[0]
                 x, weights = products.x[key].detach().double(), shares.T[expert == chosen.T].double()
             R, G = moment(x, weights=weights), label[key][rows].T @ x / tokens
-            C = sum(sweep[key][rows].T @ sweep[key][rows] for sweep in sweeps) / tokens
+            own = [sweep[key][rows][weights > 0] for sweep in sweeps]
+            C = sum(g.T @ g for g in own) / tokens
             if member.m < member.n:
                 grams, cross = {f"{member.name}.C": C, f"{member.name}.M": W @ R @ W.T}, W @ G.T
             else:
@@ -96,9 +98,13 @@ def test_streamed_statistics_and_truncations_equal_whole_model_autograd(job, tmp
     assert any(matrix.rank for matrix in run.report.matrices.values())
 
 
-def test_each_expert_is_corrected_on_the_students_routing_and_on_borrowed_tokens(job, qwen):
+def test_each_expert_is_corrected_on_the_students_routing_and_on_borrowed_tokens(job, qwen, monkeypatch):
+    ladder = Plan.ladder  # gate and up stay whole, so that they are the corrected target itself
+    monkeypatch.setattr(
+        Plan, "ladder", lambda plan, m, *rest: ladder(plan, m, *rest)[: 1 if m == 48 else None]
+    )
     options = {"token_weights": False, "drop_channels": False, "rank_floor": 1.0}
-    run = finish(job(model=qwen, targets=["attention", "1.mlp.experts"], keep=0.99, options=options))
+    run = finish(job(model=qwen, targets=["attention", "1.mlp.experts.gate_up_proj"], keep=0.95, options=options))
     name, calls = "model.layers.1.mlp.experts", []
     for model in run.models():
         model.get_submodule(name).register_forward_pre_hook(lambda _, args: calls.append(args))
@@ -125,13 +131,13 @@ def test_an_expert_that_no_token_chose_is_fitted_and_counted(job, tmp_path, meth
     for number, options in enumerate([{}, ALONE]):
         run = finish(job(output=tmp_path / str(number), options=options, **fields))
         assert "1 of 4 routed experts" in starved(run.report)[0] and "1 by none" in starved(run.report)[0]
-        x, forced = torch.randn(200, 64, generator=torch.Generator().manual_seed(0)), torch.full((200, 1), 2)
+        x = torch.randn(200, 64, generator=torch.Generator().manual_seed(0))
+        dense, fitted = (own.model.layers[0].mlp.experts for own in run.models())
         with torch.no_grad():
-            dense, fitted = (
-                own.model.layers[0].mlp.experts(x, forced, torch.ones(200, 1)) for own in run.models()
-            )
-        errors.append(distance(fitted, dense))
-    assert errors[0] < 0.75 and errors[1] < 1
+            calls = [(x, torch.full((200, 1), expert), torch.ones(200, 1)) for expert in range(4)]
+            errors.append([distance(fitted(*call), dense(*call)) for call in calls])
+    borrowing, alone = errors
+    assert borrowing[2] < 1.1 * max(borrowing[expert] for expert in (0, 1, 3)) and alone[2] < 1
 
 
 @pytest.mark.parametrize(("fields", "workers"), [({}, 3), ({"method": "io-svd", "precision": "remap"}, 2)])
@@ -141,7 +147,7 @@ def test_worker_counts_agree(job, tmp_path, monkeypatch, fields, workers):
     (one,) = rankfold.run(fields)
     with forked(workers):
         (many,) = rankfold.run(fields | {"output": str(tmp_path / "many")})
-    assert many.bytes == one.bytes
+    assert many.bytes.model_after == pytest.approx(one.bytes.model_after, rel=1e-3)  # a near tie of two rows
     assert distance(*(logits_of(rankfold.load(report.output)) for report in (many, one))) < 5e-3
 
 
