@@ -19,6 +19,7 @@ SUITES = {
     "plot": "draws the manual's table of quality",
     "scoring": "streamed scoring against a resident model",
     "inference": "prefill, decoding and memory of a compressed model",
+    "decoding": "decoding and memory of real checkpoints",
     "widths": "decoding and memory at every bit width",
 }
 

@@ -8,9 +8,12 @@ from pathlib import Path
 import rankfold
 
 SMOL = "HuggingFaceTB/SmolLM2-135M"
+GRANITE, GRANITE_WINDOWS = "ibm-granite/granite-3.1-1b-a400m-instruct", 8
 # name: (the job's fields, the values of keep or size)
 SERIES = {
     "auto, size": ({}, ("114MB", "107MB", "93.5MB", "70MB")),
+    "auto, compressed-tensors": ({"format": "compressed-tensors"}, ("107MB",)),
+    "granite": ({"model": GRANITE, "cluster": {"memory": "4GB"}}, ("830MB", "620MB", 0.8)),
     "auto": ({}, (0.8, 0.6, 0.4)),
     "auto, refine": ({"refine": True}, (0.6,)),
     "auto, attention": ({"targets": "attention"}, (0.6, 0.2)),
@@ -57,6 +60,7 @@ def _row(series, budget, report):
         "Of the budget": f"{sizes['targets_after'] / sizes['targets_budget']:.1%}",
         "Model, MB": f"{sizes['model_after'] / 1e6:.1f}",
         "Perplexity": " / ".join(f"{quality['compressed']:.2f}" for quality in corpora),
+        "KL": " / ".join(f"{quality['kl']:.3f}" for quality in corpora),
         "Dense": " / ".join(f"{quality['dense']:.2f}" for quality in corpora),
     }
 
@@ -73,6 +77,8 @@ def run(bench, options):
     for series, (fields, budgets) in SERIES.items():
         for budget in budgets:
             job = common | fields | {"size" if isinstance(budget, str) else "keep": budget}
+            if job["model"] == GRANITE:
+                job["evaluation"] = job["evaluation"] | {"samples": GRANITE_WINDOWS}
             if result := bench.call(f"{series} {budget}", measure, series=series, job=job):
                 rows.append(_row(series, budget, result["report"]))
     bench.table(f"Perplexity, with seed {options.seed}", rows)

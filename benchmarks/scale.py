@@ -64,6 +64,7 @@ def summary(label, shape, results):
         "Seconds a layer (slope)": per_layer,
         "Whole model, minutes (extrapolated)": whole,
         **usage_cells(deepest),
+        "Host, GB, by `plan`": gigabytes(deepest["forecast"]["host_memory"]),
         "Statistics, GB a layer": gigabytes(deepest["statistics"] / deepest["layers"]),
     }
 

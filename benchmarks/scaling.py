@@ -26,11 +26,11 @@ from rankfold.config.job import Cluster
 
 # name: shape, job, layers, tokens in each of the sequences
 CASES = {
-    "auto": ("qwen3-32b-eighth", "auto", 16, 192),
-    "auto, int4": ("qwen3-32b-eighth", "auto+int4@0.22", 16, 192),
-    "io-svd": ("qwen3-32b-eighth", "io-svd", 16, 192),
-    "experts": ("experts-eighth", "auto", 16, 192),
-    "ftc": ("qwen3-32b-eighth", "ftc", 8, 192),
+    "auto": ("qwen3-32b-eighth", "auto", 16, 128),
+    "auto, int4": ("qwen3-32b-eighth", "auto+int4@0.22", 16, 128),
+    "io-svd": ("qwen3-32b-eighth", "io-svd", 16, 128),
+    "experts": ("experts-eighth", "auto", 16, 128),
+    "ftc": ("qwen3-32b-eighth", "ftc", 8, 128),
     "refine": ("qwen3-32b-eighth", "auto+refine", 8, 32),
 }
 SEQUENCES = {"refine": 64}
@@ -44,18 +44,22 @@ def add_options(parser):
 
 
 def _alone(job):
+    from rankfold.workers.experts import fit as banks
     from rankfold.workers.stages import fit
 
-    solving, solve = [], fit._solve_group
+    solving = []
 
-    def timed(*args):
+    def timed(solve, *args):
         started = time.process_time()
         result = solve(*args)
         solving.append(time.process_time() - started)
         return result
 
     started = time.process_time()
-    with patch.object(fit, "_solve_group", timed):
+    with (
+        patch.object(fit, "_solve_group", partial(timed, fit._solve_group)),
+        patch.object(banks, "_solve", partial(timed, banks._solve)),
+    ):
         (report,) = rankfold.run(job)
     seconds, stages = time.process_time() - started, report.seconds
     # Stages are timed by the clock.

@@ -25,6 +25,7 @@ class Shape:
 
 
 EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 400}
+MANY_EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
 SHAPES = {
     "llama-7b": Shape("llama", 4096, 11008, 32, 32, 128, 32000, 32),
     "qwen3-32b": Shape("qwen3", 5120, 25600, 64, 8, 128, 151936, 64),
@@ -32,6 +33,7 @@ SHAPES = {
     "qwen3-32b-eighth": Shape("qwen3", 640, 3200, 8, 1, 128, 18992, 64),
     # The same weights in all, with the MLP cut into experts.
     "experts-eighth": Shape("qwen3_moe", 640, 3200, 8, 1, 128, 18992, 64, EXPERTS),
+    "qwen3-30b-a3b": Shape("qwen3_moe", 2048, 6144, 32, 4, 128, 151936, 48, MANY_EXPERTS),
     "larger": Shape("qwen3", 384, 1280, 6, 2, 64, 8192, 4),
     "small": Shape("llama", 128, 384, 4, 2, 32, 1024, 2),
 }

@@ -149,7 +149,7 @@ def test_held_out_rows_are_counted_as_rows_and_an_unchanged_model_still_sees(job
         job(model=llava, method="svd", keep=1, calibration=on(questions), evaluation=shorter)
     )
     card = Path(report.output, "README.md").read_text()
-    assert "over 6 rows with images of" in card and "AutoModelForImageTextToText" in card
+    assert "held-out: 6 rows with images." in card and "AutoModelForImageTextToText" in card
 
 
 def test_processor_settings_that_do_not_fit_the_tower_are_refused(job, llava, questions):
