@@ -65,7 +65,7 @@ class _Pricing:
 
     def offer(self, name: str, ladder: Ladder) -> Offer:
         rule, highest = self.plan.recipe.allocation, self.highest.get(name)
-        if rule == "uniform" or len(ladder.sizes) == 1:
+        if rule == "uniform" or (self.plan.job.is_stock and not self.plan.recipe.predicts_kl):
             return allocation.uniform_offer(ladder).up_to(highest)
         if rule == "first-order":
             return allocation.first_order_offer(ladder, self.stored[f"{name}.scores"]).up_to(highest)

@@ -6,7 +6,7 @@ from rankfold.config.job_file import checked
 from rankfold.config.section import Location, PathText, Section
 from rankfold.errors import InputError
 from rankfold.models.checkpoint import Checkpoint
-from rankfold.models.convert import ExportFormat, write_converted
+from rankfold.models.convert import DenseFormat, ExportFormat, write_converted
 from rankfold.models.layout_check import check_layout
 from rankfold.reporting.documents import export_documents
 from rankfold.reporting.progress import Progress
@@ -38,8 +38,10 @@ def convert(model: str, location: str, layout: type[ExportFormat], trust_remote_
     """Returns the bytes of the tensors written."""
     places = checked(_Places, {"model": model, "output": location})
     checkpoint, output = Checkpoint(places.model, trust_remote_code), Output(places.output)
-    if not checkpoint.blueprint.forms:
+    if not (checkpoint.blueprint.forms or checkpoint.quantised_bytes):
         raise InputError(f"{model} has no compressed module, so other tools load it as it is")
+    if checkpoint.quantised_bytes and layout is not DenseFormat:
+        raise InputError(f"{model} is a quantised checkpoint already; only --dense converts it")
     _check_output(output, checkpoint)
     export_format, times = layout(checkpoint), _change_times(checkpoint)
     check_layout(checkpoint.blueprint, layout)

@@ -17,6 +17,7 @@ from rankfold.models.runtime.rankfold_matrices import integer_bits
 from rankfold.models.runtime.rankfold_model import modelling_files
 from rankfold.models.writing import ShardWriter, describing_files, to_json, total_size
 from rankfold.planning.plan import Budget
+from rankfold.planning.serving import runs_in_vllm
 from rankfold.reporting.documents import read_report
 from rankfold.reporting.report import Matrix, Report, Sizes
 from rankfold.storage.disk import naming_full_disk
@@ -158,11 +159,12 @@ def export(context: Context, budget: Budget, allocation: Allocation, staging: St
         output=budget.output,
         job=plan.job.model_dump(mode="json"),
         commit=checkpoint.source.commit,
+        runs_in_vllm=runs_in_vllm(plan),
         recipe=plan.recipe.model_dump(),
         keep=budget.keep,
         size=budget.limit,
         bytes=Sizes(
-            targets_before=plan.target_bytes - plan.copied_bytes,
+            targets_before=plan.keep_base,
             targets_budget=budget.size,
             targets_after=sum(matrix.bytes_after for matrix in matrices.values()),
             model_before=plan.model_bytes - plan.copied_bytes,

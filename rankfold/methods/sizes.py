@@ -26,9 +26,6 @@ class Encoding:
         """The bit widths of the grouped integers that a matrix may be rounded to."""
         return _WIDTHS.get(self.rounding, ())
 
-    def largest(self, m: int, n: int) -> int:
-        return self.dense(m, n, 4 * (self.rounding == "int4"))
-
     def dense(self, m: int, n: int, bits: int = 0) -> int:
         if bits and self.stock:
             zero_points = 0 if self.symmetric else -(-m * bits // 32) * 4

@@ -18,7 +18,7 @@ from rankfold.models.runtime.rankfold_tables import is_table
 from rankfold.models.streaming import fill_constants
 from rankfold.models.structure import find_structure, stock_projection
 from rankfold.models.tensor_files import Header
-from rankfold.models.vllm_tables import takes_packed
+from rankfold.models.vllm_tables import takes_head
 
 PARTS = ("codes", "scales", "zeros")
 
@@ -46,7 +46,8 @@ def _own_widths(checkpoint: Checkpoint, model: PreTrainedModel, forms: dict[str,
         )
         if is_table(spec):
             # vLLM takes no zero points in an embedding, and ties a head only to floats.
-            widths |= {name: bits} if bits and holds and takes_packed(checkpoint.blueprint, "head") else {}
+            if bits and holds and takes_head(checkpoint.blueprint, stock_projection(model, name).m, bits):
+                widths[name] = bits
         elif spec["form"] != "dense" or not bits:
             raise UnpackableError(
                 f"{name} is truncated or not in groups of integers, and compressed-tensors holds whole "

@@ -89,7 +89,7 @@ def forecast(job: JobLike) -> Forecast:
         matrices=len(plan.shapes),
         model_bytes=plan.model_bytes - plan.copied_bytes,
         quantised_bytes=plan.checkpoint.quantised_bytes or None,
-        target_bytes=plan.target_bytes - plan.copied_bytes,
+        target_bytes=plan.keep_base,
         untouched=plan.untouched(),
         outputs=[_planned(plan, budget) for budget in plan.budgets],
         engines=engines(plan),

@@ -23,7 +23,7 @@ from rankfold.models.writing import describing_files
 from rankfold.planning.cache_budget import cache_budget
 from rankfold.planning.memory import Workload
 from rankfold.planning.quantised_source import check_smaller
-from rankfold.planning.stock import check_stock, untie
+from rankfold.planning.stock import check_stock, holds_table, untie
 from rankfold.planning.targets import select_targets
 from rankfold.workers.sequential.solve_tucker import tucker_shapes
 
@@ -76,6 +76,7 @@ class Plan:
         self.target_bytes = (
             sum(self.count(name) * m * n for name, (m, n) in self.shapes.items()) * self.dtype.itemsize
         )
+        self.keep_base = self.target_bytes - self.copied_bytes  # what `keep` is a share of
         self.carried_bytes = sum(header.nbytes for header in self.checkpoint.carried.values())
         self.model_bytes = sum(self.checkpoint.sizes.values()) + self.carried_bytes
         self.budgets = list(self._budgets())
@@ -177,11 +178,11 @@ class Plan:
         if job.size is not None:
             for output, limit in zip(job.outputs, job.sizes, strict=True):
                 size = min(limit - self.other_bytes, self.target_bytes)
-                yield Budget(output, size / self.target_bytes, size, limit)
+                yield Budget(output, size / self.keep_base, size, limit)
         elif job.keep is not None:
             keeps = job.keep if isinstance(job.keep, list) else [job.keep]
             for output, keep in zip(job.outputs, keeps, strict=True):
-                yield Budget(output, keep, int(keep * self.target_bytes))
+                yield Budget(output, keep, int(keep * self.keep_base))
 
     def ladder(self, m: int, n: int, full: int = 0, encoding: Encoding | None = None) -> Ladder:
         floor = 0 if self.recipe.allocation == "uniform" else self.recipe.rank_floor
@@ -199,14 +200,18 @@ class Plan:
             # The loaders expect rounded experts, and a table was untied only to be rounded.
             if self.copied_bytes if is_table else encoding.symmetric:
                 ladder = ladder[ladder.bits > 0]
-            if is_table and encoding.symmetric:  # vLLM looks up no code across two words
-                ladder = ladder[32 % ladder.bits.clamp_min(1) == 0]
+            if is_table and self.job.is_stock:
+                table = next(table for table in self.tables if table.name == name)
+                held = [
+                    not bits or holds_table(self.checkpoint, table, bits) for bits in ladder.bits.tolist()
+                ]
+                ladder = ladder[torch.tensor(held)]
             ladders[name] = ladder
         return ladders
 
     @cached_property
     def untruncated_bytes(self) -> int:
-        return sum(self.count(name) * self.encoding.largest(*shape) for name, shape in self.shapes.items())
+        return sum(int(ladder.sizes[0]) for ladder in self.ladders().values())
 
     def workload(self, dtype: torch.dtype) -> Workload:
         return Workload(
@@ -266,7 +271,7 @@ class Plan:
             if stored := self.checkpoint.quantised_bytes:
                 rest = self.model_bytes - self.target_bytes
                 tensors = rest + max(smallest, min(budget.size, self.untruncated_bytes))
-                check_smaller(stored, tensors, rest, self.target_bytes, smallest, bool(budget.limit))
+                check_smaller(stored, tensors, rest, self.keep_base, smallest, bool(budget.limit))
             if budget.limit and budget.size < smallest:
                 least = self.other_bytes + smallest
                 raise InputError(
@@ -275,7 +280,7 @@ class Plan:
                     + ("" if self.job.precision == "auto" else ", or use `precision: auto`")
                 )
             if budget.size < smallest:
-                least_keep = math.ceil(1e4 * (smallest + 1) / self.target_bytes) / 1e4
+                least_keep = math.ceil(1e4 * (smallest + 1) / self.keep_base) / 1e4
                 raise InputError(
                     f"keep: {budget.keep:g} is below the smallest within reach, {least_keep:g} "
                     f"({show_bytes(smallest)} of targets); raise it, or choose a lower `precision`"

@@ -1,5 +1,8 @@
 """Which engines will load a job's output, and how much KV cache fits beside it."""
 
+import math
+
+from rankfold.methods.sizes import GROUP
 from rankfold.planning.plan import Plan
 
 _CACHE_VALUE_BYTES = 2
@@ -7,16 +10,27 @@ _CACHE_VALUE_BYTES = 2
 _USABLE = 0.9
 
 
+def runs_in_vllm(plan: Plan) -> bool:
+    banks = any(member.experts for member in plan.matrices.values())
+    return plan.job.is_stock or not (banks or plan.checkpoint.blueprint.is_latent)
+
+
+def _gpu_counts(plan: Plan) -> str:
+    """Tensor parallelism parts the inputs of a block's last projection, which need whole groups."""
+    layouts = plan.structure.layouts
+    widths = [group.n for layout in layouts for group in layout.groups if group.closing]
+    widths += [mixture.last.n for layout in layouts for mixture in layout.mixtures]
+    most = math.gcd(8, *(width // GROUP for width in widths))
+    return f"up to {most} GPUs" if most > 1 else "one GPU"
+
+
 def engines(plan: Plan) -> list[str]:
     if not plan.job.is_stock:
-        refused = (
-            any(member.experts for member in plan.matrices.values()) or plan.checkpoint.blueprint.is_latent
-        )
-        vllm = "not in vLLM" if refused else "vLLM, with `--trust-remote-code` and on one GPU"
+        vllm = "vLLM, with `--trust-remote-code` and on one GPU" if runs_in_vllm(plan) else "not in vLLM"
         return ["transformers, with `trust_remote_code`", vllm]
     packed_embedding = any(table.embedding for table in plan.tables)
     other = "`rankfold.load`, but not transformers alone" if packed_embedding else "transformers"
-    return ["vLLM, with its own kernels and on any number of GPUs", f"{other}, with compressed-tensors"]
+    return [f"vLLM, with its own kernels and on {_gpu_counts(plan)}", f"{other}, with compressed-tensors"]
 
 
 def cache_tokens(plan: Plan, weights: int) -> int | None:

@@ -13,14 +13,13 @@ from rankfold.models.runtime.rankfold_forms import Spec
 from rankfold.models.runtime.rankfold_matrices import integer_spec
 from rankfold.models.structure import Projection
 from rankfold.models.tables import Table
-from rankfold.models.vllm_tables import takes_packed
-from rankfold.workers.table_statistics import roles
+from rankfold.models.vllm_tables import takes_embedding, takes_head
 
 
-def holds_table(checkpoint: Checkpoint, table: Table) -> bool:
-    return not table.columns % GROUP and all(
-        takes_packed(checkpoint.blueprint, role) for role in roles(table)
-    )
+def holds_table(checkpoint: Checkpoint, table: Table, bits: int) -> bool:
+    embedding = not table.embedding or takes_embedding(checkpoint.blueprint, bits)
+    head = not table.head or takes_head(checkpoint.blueprint, table.rows, bits)
+    return embedding and head and not table.columns % GROUP
 
 
 def untie(checkpoint: Checkpoint, tables: list[Table]) -> tuple[Checkpoint, list[Table]]:

@@ -43,7 +43,9 @@ def _tables(job: Job, checkpoint: Checkpoint, named: set[str], excluded: set[str
     found = find_tables(checkpoint) if wanted - excluded else []
     if job.is_stock:  # transformers cannot load a packed embedding in that layout, so it must be asked for
         asked = (table for table in found if not table.embedding or named.intersection(roles(table)))
-        found = [table for table in asked if holds_table(checkpoint, table)]
+        found = [
+            table for table in asked if holds_table(checkpoint, table, 4 if job.precision == "int4" else 8)
+        ]
     if lacking := named - excluded - {role for table in found for role in roles(table)}:
         runner = "vLLM does not run this model" if job.is_stock else "this model's code does not run"
         raise InputError(f"targets: {runner} with its {min(lacking)} packed; leave it out")

@@ -55,7 +55,8 @@ def render_card(
         model_class="AutoModelForImageTextToText" if sees_images else "AutoModelForCausalLM",
         reader="processor" if sees_images else "tokenizer",
         has_code=has_code,
-        needs_rankfold=report.job.get("format") == "compressed-tensors"
+        needs_rankfold=not report.export
+        and report.job.get("format") == "compressed-tensors"
         and any(matrix.bits and matrix.role == "embedding" for matrix in report.matrices.values()),
         licence_files=[name for name in files if name.lower().startswith(_LICENCE_FILES)],
     )

@@ -112,6 +112,7 @@ class Report(BaseModel):
     job: dict[str, Any]
     commit: str | None = None  # of a source on the hub
     export: str | None = None  # "dense" or "compressed-tensors", if `rankfold export` wrote these files
+    runs_in_vllm: bool = True
     recipe: dict[str, Any]
     keep: float
     size: int | None = None  # this output's limit in bytes, if the job gave `size`

@@ -22,5 +22,5 @@ def serving_commands(report: Report, folder: str) -> list[str]:
     path = shlex.quote(folder if folder.startswith(("/", "./", "../")) else f"./{folder}")
     if not _needs_code(report):
         return [f"{fetch}vllm serve {path}"]
-    engines = ["transformers"] + ["vllm"] * (not any(matrix.experts for matrix in report.matrices.values()))
+    engines = ["transformers"] + ["vllm"] * report.runs_in_vllm
     return [f"{fetch}{engine} serve {path} --trust-remote-code" for engine in engines]

@@ -10,8 +10,10 @@ from support.tiny import logits_of, random_tokens, save_model, shard_bytes, tens
 from transformers import AutoModelForCausalLM
 
 import rankfold
+from rankfold.coordinator.convert import convert
 from rankfold.errors import InputError
 from rankfold.models.checkpoint import Checkpoint
+from rankfold.models.convert import DenseFormat
 
 STOCK = {"format": "compressed-tensors"}
 WIDE = {"hidden_size": 128, "intermediate_size": 192, "vocab_size": 1000}
@@ -39,7 +41,7 @@ def sized(job, source, share, **fields):
 def test_it_loads_without_our_code_as_it_was_scored(job, corpus, tmp_path, family, tied, targets, packed):
     source = save_model(tmp_path / "model", family, tie_word_embeddings=tied, **WIDE)
     evaluation = {"data": str(corpus), "samples": 2}
-    fields = sized(job, source, (0.5, 0.4, 0.18)[len(packed)], evaluation=evaluation, targets=targets)
+    fields = sized(job, source, (0.5, 0.4, 0.19)[len(packed)], evaluation=evaluation, targets=targets)
     (report,) = rankfold.run(fields)
     folder, stored = Path(report.output), tensors_of(report.output)
     assert not list(folder.glob("*.py")) and sum(p.stat().st_size for p in folder.iterdir()) <= fields["size"]
@@ -86,6 +88,23 @@ def test_it_shares_a_store_with_our_own_format_and_workers_agree(job, tmp_path):
     assert (one - two).norm() < 0.05 * one.norm()
 
 
+def test_keep_is_a_share_of_the_source_and_a_dense_export_undoes_the_layout(job, tmp_path):
+    source = save_model(tmp_path / "model", tie_word_embeddings=True, **WIDE)
+    (report,) = rankfold.run(job(model=source, keep=0.25, targets=["all", "embedding"], **STOCK))
+    assert 0.23 < report.bytes.targets_after / report.bytes.targets_before <= 0.25
+    convert(report.output, str(tmp_path / "dense"), DenseFormat, trust_remote_code=False)
+    dense = AutoModelForCausalLM.from_pretrained(tmp_path / "dense")
+    torch.testing.assert_close(
+        logits_of(dense), logits_of(rankfold.load(report.output)), atol=1e-4, rtol=1e-4
+    )
+
+
+def test_int4_is_predicted_to_cost_the_same_in_both_formats(job, tmp_path):
+    fields = job(model=save_model(tmp_path / "model", intermediate_size=192), precision="int4", keep=0.5)
+    own, stock = (rankfold.run(fields | other)[0].predicted_kl for other in ({}, STOCK))
+    assert stock == pytest.approx(own)
+
+
 def test_plain_rounding_and_a_budget_that_rounds_nothing(job, tmp_path):
     source = save_model(tmp_path / "model", intermediate_size=192)
     (report,) = rankfold.run(job(model=source, method="svd", precision="int4", keep=0.5, **STOCK))
@@ -120,6 +139,7 @@ def test_the_plan_names_the_engines_and_counts_the_cache(job, tmp_path):
     fields = job(model=source, keep=0.3, precision="auto", cluster={"device_memory": "10GB"})
     own, stock = rankfold.plan(fields), rankfold.plan(fields | STOCK)
     assert all("trust" in engine for engine in own.engines) and "trust" not in "".join(stock.engines)
+    assert stock.engines[0].endswith("on one GPU")  # no two halves of 192 are whole groups
     token = 2 * 2 * 2 * 16 * 2  # K and V, layers, heads, width, bytes
     assert stock.outputs[0].cache_tokens == (9 * 10**9 - stock.outputs[0].tensors) // token
     assert own.outputs[0].cache_tokens < stock.outputs[0].cache_tokens

@@ -147,6 +147,14 @@ def test_a_job_in_the_stock_format(job, tmp_path, family, tied):
     assert stock_error(report.output) < 1e-4
 
 
+@pytest.mark.parametrize(("vocabulary", "size", "bits"), [(1003, "680kB", None), (1004, "480kB", 8)])
+def test_a_head_gets_only_widths_that_vllm_loads_for_its_vocabulary(job, tmp_path, vocabulary, size, bits):
+    source = save_model(tmp_path / "model", vocab_size=vocabulary, **WHOLE_GROUPS)
+    (report,) = rankfold.run(job(model=source, format="compressed-tensors", keep=None, size=size))
+    assert getattr(report.matrices.get("lm_head"), "bits", None) == bits
+    assert stock_error(report.output) < 1e-4
+
+
 @pytest.mark.parametrize(("family", "keep"), [("mixtral", 0.12), ("qwen3_moe", 0.15)])
 def test_experts_are_served_in_the_stock_format_and_refused_in_ours(job, tmp_path, family, keep):
     source = save_mixture(tmp_path / "model", family, moe_intermediate_size=64)

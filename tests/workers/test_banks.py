@@ -104,7 +104,9 @@ def test_each_expert_is_corrected_on_the_students_routing_and_on_borrowed_tokens
         Plan, "ladder", lambda plan, m, *rest: ladder(plan, m, *rest)[: 1 if m == 48 else None]
     )
     options = {"token_weights": False, "drop_channels": False, "rank_floor": 1.0}
-    run = finish(job(model=qwen, targets=["attention", "1.mlp.experts.gate_up_proj"], keep=0.95, options=options))
+    run = finish(
+        job(model=qwen, targets=["attention", "1.mlp.experts.gate_up_proj"], keep=0.95, options=options)
+    )
     name, calls = "model.layers.1.mlp.experts", []
     for model in run.models():
         model.get_submodule(name).register_forward_pre_hook(lambda _, args: calls.append(args))
