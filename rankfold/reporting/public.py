@@ -8,7 +8,6 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 import huggingface_hub
-import yaml
 
 from rankfold.config.job import Job
 from rankfold.models.files import ModelFiles
@@ -52,7 +51,7 @@ def _front_matter(source: ModelFiles) -> dict[str, Any]:
         if source.on_hub and not card.exists():
             card = Path(huggingface_hub.hf_hub_download(source.name, card.name, revision=source.folder.name))
         return huggingface_hub.metadata_load(card) or {}
-    except (OSError, ValueError, yaml.YAMLError) as error:  # a model needs no card
+    except Exception as error:  # a model needs no card, and the hub's client raises many classes
         log.debug("no licence id from %s: %s", card, error)
         return {}
 
