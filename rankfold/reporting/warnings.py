@@ -87,7 +87,9 @@ def _budget_remedies(report: Report) -> Iterator[str]:
     truncated = any(matrix.rank or matrix.kept_shape for matrix in report.matrices.values())
     if job.get("format") == "compressed-tensors":
         yield f"A higher {budget}." if precision == "auto" else "`method: auto` and `precision: auto`."
-        yield "`format: rankfold`: it can also drop ranks and channels, which costs less below 3 bits."
+        if report.untouched.get("embeddings and head", 0) > report.bytes.model_after / 10:
+            yield "`targets: [all, embedding]`, where only vLLM must load it: the embedding is now in floats."
+        yield "`format: rankfold`: it can also drop ranks and channels, and pack any embedding."
         return
     if precision not in ("source", "auto") and not truncated:
         finer = "int8" if precision == "int4" else "source"
