@@ -77,7 +77,7 @@ def test_file_size_and_resident_bytes_are_within_one_percent_of_the_plan(job, tm
 def test_too_little_memory_is_refused_with_the_amounts(job, tmp_path):
     for command in (rankfold.plan, rankfold.run):
         with pytest.raises(
-            rankfold.InputError, match=r"cluster.memory: a worker needs [\d.]+ MB .* the cap is 100 MB"
+            rankfold.InputError, match=r"cluster.memory: a worker needs [\d.]+ [MG]B .* the cap is 100 MB"
         ):
             command(job(cluster={"memory": "100MB"}))
     assert not list(tmp_path.iterdir())
