@@ -8,12 +8,13 @@ demo: .venv/installed
 	$(BIN)/rankfold run configs/quickstart.yaml
 	$(BIN)/rankfold generate out/quickstart --prompt "What is the capital of France?"
 
+# Three processes keep two cores busy, as the tests of failures spend much of their time waiting.
 test: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
 test-serving: .venv-serving/installed
 	.venv-serving/bin/python -m pytest tests/serving

@@ -34,7 +34,9 @@ class Chaos:
     def __init__(self, folder, seed, layers):
         self.folder, self.random = Path(folder), random.Random(seed)
         self.job = {
-            "model": str(save_model(self.folder / "model", num_hidden_layers=layers)),
+            "model": str(
+                save_model(self.folder / "model", num_hidden_layers=layers, max_position_embeddings=48)
+            ),
             "keep": 0.6,
             "calibration": {"data": str(write_corpus(self.folder / "text.txt")), "samples": 7, "length": 48},
             "evaluation": {"samples": 3},

@@ -1,8 +1,14 @@
 import os
+import shutil
 import tempfile
 from pathlib import Path
 from unittest.mock import patch
 
+# A job makes and syncs hundreds of small files, which takes longer on a disk than its arithmetic does.
+if Path("/dev/shm").is_dir() and shutil.disk_usage("/dev/shm").free > 8e9:
+    tempfile.tempdir = os.environ.setdefault("TMPDIR", "/dev/shm")
+# Or each of the many child processes compiles rankfold again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 # Where transformers copies a checkpoint's code. Python caches the package, so a process can have only one.
 _MODULES = tempfile.TemporaryDirectory()
 os.environ["HF_MODULES_CACHE"] = _MODULES.name
@@ -20,7 +26,7 @@ from support.tiny import save_model, write_corpus
 @pytest.fixture(scope="session", autouse=True)
 def short_samples():
     """Each token of a report's samples is a round trip through the workers."""
-    with patch("rankfold.coordinator.evaluate._SAMPLE_TOKENS", 32):
+    with patch.multiple("rankfold.coordinator.evaluate", _SAMPLE_TOKENS=8, _FEWEST_SAMPLE_TOKENS=8):
         yield
 
 

@@ -1,9 +1,10 @@
 """What a layer's projections do, found by running it once on zeros and reading the autograd graph."""
 
 import inspect
+import json
 from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import lru_cache, partial
 from itertools import pairwise
 from typing import Any
 
@@ -338,6 +339,13 @@ def _trace(model: StreamedModel, index: int, start: Tensor) -> Layout:
 
 
 def find_structure(blueprint: Blueprint) -> Structure:
+    return _structure(json.dumps(blueprint.config), tuple(blueprint.code.items()))
+
+
+@lru_cache(16)
+def _structure(config: str, code: tuple[tuple[str, bytes], ...]) -> Structure:
+    """A job asks several times, and each would run a layer at its real width."""
+    blueprint = Blueprint(json.loads(config), dict(code), {})
     try:
         return streamed_structure(StreamedModel(blueprint, torch.device("cpu"), torch.float32))
     except RankfoldError:

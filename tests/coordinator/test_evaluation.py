@@ -40,7 +40,9 @@ def test_drift_and_samples_are_those_of_the_whole_models(job, monkeypatch):
     assert 0 < quality.kl_stderr < quality.kl
 
 
-def test_a_model_that_cannot_write_samples_is_still_scored(job, tmp_path):
+def test_a_model_that_cannot_write_samples_is_still_scored(job, tmp_path, monkeypatch):
+    monkeypatch.setattr("rankfold.coordinator.evaluate._SAMPLE_TOKENS", 128)
+    monkeypatch.setattr("rankfold.coordinator.evaluate._FEWEST_SAMPLE_TOKENS", 32)
     model = save_model(tmp_path / "model", max_position_embeddings=32)
     fields = job(model=model, method="svd", evaluation={"samples": 2})
     (report,) = rankfold.run(fields | {"calibration": fields["calibration"] | {"length": 32}})

@@ -23,6 +23,7 @@ JOBS = {method: {"method": method} for method in METHODS} | {
     "int8": {"precision": "int8", "keep": 0.4},
     "int4": {"precision": "int4", "keep": 0.22},
     "widths": {"precision": "auto", "keep": 0.22, "targets": ["all", "embedding", "head"]},
+    "stock": {"format": "compressed-tensors", "keep": 0.3, "targets": ["all", "embedding", "head"]},
     "refine": {"refine": True},
     "experts": {"model": "gpt_oss", "options": {"drop_channels": False}},
     "expert widths": {"model": "qwen3_moe", "precision": "auto", "keep": 0.24},
