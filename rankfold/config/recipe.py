@@ -58,7 +58,7 @@ class Recipe(Section):
     )
     ridge_per_width: Annotated[float, Field(ge=0)] = Field(
         default=0.0,
-        description="The sequential pass's ridge, in units of an input's independent width over the tokens.",
+        description="Raises the sequential pass's ridge to this times width over tokens, but not past 1.",
     )
     student_inputs: bool = Field(default=True, description="Fit under the compressed model's inputs.")
     correction: Literal["none", "output", "all"] = Field(
@@ -166,9 +166,8 @@ _AUTO = {
     "round_ranks": True,
     "form": "pivot",
     "drop_channels": True,
-    "channel_price": 0.5,
     "sequential": True,
-    "ridge_per_width": 4.5,
+    "ridge_per_width": 3.0,
     "correction": "all",
     "correction_strength": 0.5,
     "residual_gap": True,

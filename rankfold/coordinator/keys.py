@@ -72,8 +72,7 @@ class Keys:
         return self._model()
 
     def _key(self, kind: str, later: Iterable[str], **inputs: object) -> str:
-        unused = () if self._plan.recipe.drop_channels else ("channel_price",)
-        return artifact_key(kind, recipe=settings(self._plan.recipe, [*later, *unused]), **inputs)
+        return artifact_key(kind, recipe=settings(self._plan.recipe, later), **inputs)
 
     def _statistics(self, index: int, group: Group) -> str:
         data = self._data if self._plan.recipe.needs_statistics else None

@@ -16,7 +16,6 @@ from rankfold.methods.team import ALONE, Team, gather_rows, rows_of
 
 TINY = 1e-30
 _MOST_PANELS = 32
-_MOST_SAMPLED = 2048
 
 
 @dataclass(frozen=True)
@@ -76,21 +75,6 @@ class Gram:
         places = pick(self.starts, -1, rows)[..., None] + columns[..., None, :]
         mirrored = rows[..., None] + pick(self.starts, -1, columns)[..., None, :]
         return self._at(torch.maximum(places, mirrored, out=places))
-
-
-def unexplained_share(gram: Gram, damping: Damping) -> Tensor:
-    """How much of a typical channel's second moment is left once a quarter of the others are known, [..., 1].
-
-    It is near 1 for independent channels, and near 0 where a few directions hold nearly everything.
-    """
-    width = gram.starts.shape[-1]
-    channels = torch.arange(0, width, max(4, width // _MOST_SAMPLED), device=gram.starts.device)
-    block = gram.block(channels, channels)
-    diagonal = diagonal_of(block).add_(damping.ridge(diagonal_of(block)))
-    lower, failed = torch.linalg.cholesky_ex(block)
-    shares = diagonal_of(lower).square() / diagonal
-    # A factorisation that fails tells nothing, so the channels then count as independent.
-    return median_of(shares[..., len(channels) // 2 :]).where(failed[..., None] == 0, 1)
 
 
 def _panel_width(width: int, device: str) -> int:

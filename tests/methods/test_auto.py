@@ -12,14 +12,15 @@ from support.whole_model import (
     matrix_of,
     moment,
     random_matrix,
-    with_ridge,
 )
 
 import rankfold
+from rankfold.config.recipe import METHODS
 from rankfold.coordinator.allocate import allocate
 from rankfold.methods import costs, factors
 from rankfold.methods.refinement import rate_at
 
+RIDGE = METHODS["auto"]["ridge_per_width"]
 OPT = {"ffn_dim": 160, "word_embed_proj_dim": 64, "init_std": 0.1}
 # The family, its settings, and the projections that add to the residual stream, in the order they do.
 BLOCKS = {
@@ -75,7 +76,7 @@ def test_every_matrix_is_fitted_to_the_corrected_target(job, tmp_path, block, ex
             e += teacher.x(layers[index]) - student.x(layers[index])
             for earlier in adding[: adding.index(member.name)]:
                 e += teacher.y(prefix(index) + earlier) - student.y(prefix(index) + earlier)
-        R = with_ridge(moment(x, weights=weights), len(x))
+        R = damped_by_channel(moment(x, weights=weights), min(1, RIDGE * x.shape[1] / len(x)))
         target = W[:, kept] + 0.5 * moment(e, x, weights) @ R.inverse()
         C, rank = damped_by_channel(moment(g[name]), 0.1), run.report.matrices[name].rank
         if exact or rank is None:

@@ -6,7 +6,7 @@ from support.whole_model import correlated, damped, distance, random_matrix
 
 from benchmarks.float32 import compare
 from rankfold.methods import products
-from rankfold.methods.metric import Damping, Gram, Metric, unexplained_share
+from rankfold.methods.metric import Damping, Gram, Metric
 
 
 def product_of(metric, width):
@@ -33,22 +33,6 @@ def test_float32_fits_as_float64_does_with_outlying_channels_and_few_tokens():
     assert result["damping"] == 0.01
     assert result["fit"] < 1e-3
     assert abs(result["loss"]) < 1e-4
-
-
-@pytest.mark.parametrize("seed", range(4))
-def test_the_unexplained_share_is_the_noise_beside_a_few_directions_at_any_scale(seed):
-    torch.manual_seed(seed)
-    noise, width = torch.tensor([0.05, 0.5, 1])[:, None, None], 400 + 50 * seed
-    common = torch.nn.functional.normalize(torch.randn(width, 2), dim=1)
-    R, scales = (1 - noise) * (common @ common.T) + noise * torch.eye(width), torch.randn(width).exp()
-    shares = unexplained_share(Gram.dense(R * scales * scales[:, None]), Damping(1e-6, per_channel=True))
-    torch.testing.assert_close(shares, noise[:, 0], rtol=0.05, atol=0)
-
-
-@pytest.mark.parametrize("width", [1, 3, 40])
-def test_an_input_that_was_never_seen_counts_as_unexplained(width):
-    share = unexplained_share(Gram.dense(torch.zeros(width, width)), Damping(0.01, per_channel=True))
-    assert share.tolist() == pytest.approx([1])
 
 
 def test_channel_damping_is_not_set_by_one_large_channel():

@@ -125,14 +125,6 @@ def damped_by_channel(gram, strength):
     return gram + torch.diag(strength * gram.diagonal().clamp_min(gram.diagonal().median()))
 
 
-def with_ridge(gram, tokens):
-    """As `auto` fits. Every fourth channel is regressed on those before it, and the later half are judged."""
-    R = damped_by_channel(gram[::4, ::4], 0.01)
-    left = [1 / (R[: j + 1, : j + 1].inverse()[j, j] * R[j, j]) for j in range(len(R) // 2, len(R))]
-    independent = len(gram) * float(torch.stack(left).median())
-    return damped_by_channel(gram, min(1, max(0.01, 4.5 * independent / tokens)))
-
-
 def power(gram, exponent):
     values, vectors = torch.linalg.eigh(gram)
     return vectors * values**exponent @ vectors.T

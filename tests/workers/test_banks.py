@@ -7,15 +7,7 @@ import torch
 from support.forked import forked
 from support.tiny import edit_weights, logits_of, shard_bytes
 from support.tiny_experts import save_mixture
-from support.whole_model import (
-    PaperSvd,
-    Trace,
-    damped,
-    distance,
-    finish,
-    moment,
-    with_ridge,
-)
+from support.whole_model import PaperSvd, Trace, damped, damped_by_channel, distance, finish, moment
 
 import rankfold
 from rankfold.coordinator import fit
@@ -125,7 +117,9 @@ def test_each_expert_is_corrected_on_the_students_routing_and_on_borrowed_tokens
     for expert, W in enumerate(source):
         own = (shares * (chosen == expert)).sum(1)
         weights = own.where(own > 0, shares.mean(1) * lent).double()
-        R = with_ridge(moment(student.double(), weights=weights), int((own > 0).sum()) + 64)
+        R = damped_by_channel(
+            moment(student.double(), weights=weights), min(1, 3 * 64 / ((own > 0).sum() + 64))
+        )
         change = 0.5 * moment((teacher - student).double() @ W.T, student.double(), weights) @ R.inverse()
         assert distance(fitted[expert] - W, change) < 1e-2
 

@@ -6,7 +6,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from rankfold.methods.metric import Damping, Gram, Metric, unexplained_share
+from rankfold.methods.metric import Damping, Gram, Metric
 from rankfold.methods.products import linear
 from rankfold.methods.stacks import pick
 from rankfold.methods.team import Team, by_rows
@@ -38,21 +38,17 @@ class Targets:
         self._source, self._sums = source, sums
         self._columns = task.columns(group, sums.flat.device)
         self._width = group.n if self._columns is None else self._columns.shape[-1]
+        # With few tokens for each input, a fit follows the calibration text's accidents.
+        scarcity = min(_STRONGEST_RIDGE, self.recipe.ridge_per_width * self._width / task.tokens)
+        self.damping = replace(input_damping(self.recipe), strength=max(self.recipe.input_damping, scarcity))
+        if tokens is not None:
+            own = (self.recipe.ridge_per_width * self._width / tokens.clamp_min(1)).clamp_max(
+                _STRONGEST_RIDGE
+            )
+            factors = own.clamp_min(self.recipe.input_damping) / self.damping.strength
+            self.damping = replace(self.damping, factors=factors)
         require_all([is_finite(sums.flat)], f"a moment of {self.what}")
         self._count = float(sums["weight"].max()) or 1.0
-        self.damping = self._ridge(sums.flat.new_full((1,), task.tokens) if tokens is None else tokens)
-
-    def _ridge(self, tokens: Tensor) -> Damping:
-        """With few tokens for each input, a fit follows the calibration text's accidents."""
-        plain = input_damping(self.recipe)
-        scarcity = self.recipe.ridge_per_width * self._width / tokens.double().clamp_min(1)
-        if (
-            self.recipe.ridge_per_width
-        ):  # unscaled, the ridge would drown the weak directions of correlated inputs
-            scarcity = scarcity * unexplained_share(self._gram(self._sums["R"]), plain)
-        own = scarcity.clamp_max(_STRONGEST_RIDGE).clamp_min(plain.strength)
-        factors = (own / own.min()).to(self.dtype) if own.ndim > 1 else None
-        return replace(plain, strength=float(own.min()), factors=factors)
 
     def _gram(self, sums: Tensor) -> Gram:
         return Gram.packed(sums, self._width, self._count, self.dtype)
