@@ -52,6 +52,9 @@ class Recipe(Section):
     channel_price: Positive = Field(
         default=0.4, description="The share of a dropped channel's cost that the others cannot make up for."
     )
+    gated_markup: Positive = Field(
+        default=1.0, description="Multiplies that price in a gated MLP, whose channels are less alike."
+    )
 
     sequential: bool = Field(
         default=False, description="Fit the layers in order, with a dense teacher and a compressed student."
@@ -166,8 +169,9 @@ _AUTO = {
     "round_ranks": True,
     "form": "pivot",
     "drop_channels": True,
+    "gated_markup": 1.6,
     "sequential": True,
-    "ridge_per_width": 3.0,
+    "ridge_per_width": 2.0,
     "correction": "all",
     "correction_strength": 0.5,
     "residual_gap": True,

@@ -104,6 +104,7 @@ def _narrow(pricing: _Pricing, ladders: dict[str, Ladder], room: int) -> tuple[T
         falling = (
             costs.TRUNCATION
             * recipe.channel_price
+            * (recipe.gated_markup if mlp.is_gated else 1)
             * torch.atleast_2d(pricing.stored[f"{last}.channels"])
             .double()
             .sort(descending=True)

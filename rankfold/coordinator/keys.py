@@ -25,7 +25,8 @@ _AFTER_ALLOCATION = _AFTER_FIT | {
     *("qkv", "qkv_whitening", "balance", "repeat_kv", "core", "sparsity_discount", "prune_rate", "refits"),
     *("rotation_gain", "refine_steps", "refine_rate", "ridge_per_width"),
 }
-_AFTER_SPECTRA = _AFTER_ALLOCATION | {"rank_floor", "round_ranks", "form", "drop_channels", "channel_price"}
+_OF_CHANNELS = {"channel_price", "gated_markup"}
+_AFTER_SPECTRA = _AFTER_ALLOCATION | _OF_CHANNELS | {"rank_floor", "round_ranks", "form", "drop_channels"}
 _AFTER_STATISTICS = _AFTER_SPECTRA | {"damping", "input_damping", "output_damping", "sequential"}
 # The fields with a default that the first release put into every key. Never add to these.
 _ALWAYS = {
@@ -72,7 +73,8 @@ class Keys:
         return self._model()
 
     def _key(self, kind: str, later: Iterable[str], **inputs: object) -> str:
-        return artifact_key(kind, recipe=settings(self._plan.recipe, later), **inputs)
+        unused = () if self._plan.recipe.drop_channels else _OF_CHANNELS
+        return artifact_key(kind, recipe=settings(self._plan.recipe, [*later, *unused]), **inputs)
 
     def _statistics(self, index: int, group: Group) -> str:
         data = self._data if self._plan.recipe.needs_statistics else None

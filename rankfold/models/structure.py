@@ -108,6 +108,10 @@ class Mlp:
         return self.last.n
 
     @property
+    def is_gated(self) -> bool:
+        return sum(member.m for member in self.first) > self.channels
+
+    @property
     def members(self) -> tuple[Projection, ...]:
         return *self.first, self.last
 

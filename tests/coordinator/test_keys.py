@@ -35,7 +35,8 @@ OPTIONS = {
     "round_ranks": (True, "allocation"),
     "form": ("pivot", "allocation"),
     "drop_channels": (True, "allocation"),
-    "channel_price": (0.3, "allocation"),
+    "channel_price": (0.3, None),
+    "gated_markup": (2, None),
     "ridge_per_width": (1, "fitted"),
     "student_inputs": (False, "fitted"),
     "correction": ("all", "fitted"),
@@ -80,6 +81,12 @@ def test_each_option_changes_the_keys_from_its_stage_on(job):
     for option, (value, stage) in OPTIONS.items():
         other = keys_of(job(method="io-svd", options=options | {option: value}))
         assert changed(base, other) == ([*from_stage(stage), "final"] if stage else []), option
+
+
+@pytest.mark.parametrize("option", ["channel_price", "gated_markup"])
+def test_the_price_of_channels_counts_where_they_are_dropped(job, option):
+    base, cheaper = keys_of(job()), keys_of(job(options={option: 0.3}))
+    assert changed(base, cheaper) == [*from_stage("allocation"), "final"]
 
 
 def test_remapping_options_leave_the_calibration(job):

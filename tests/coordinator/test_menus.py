@@ -49,6 +49,13 @@ def test_the_channels_that_go_are_those_that_nothing_reads(job, tmp_path, family
     assert kl(model, report.output) < 1e-5
 
 
+@pytest.mark.parametrize(("family", "is_gated"), [("llama", True), ("phi3", True), ("gpt2", False)])
+def test_the_markup_keeps_the_channels_of_gated_mlps_alone(job, tmp_path, family, is_gated):
+    options = {"channel_price": 0.01, "gated_markup": 1e4}
+    (report,) = rankfold.run(job(model=save_model(tmp_path / "model", family), options=options))
+    assert any(matrix.channels for matrix in report.matrices.values()) != is_gated
+
+
 @pytest.mark.parametrize(
     "fields",
     [

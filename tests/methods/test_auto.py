@@ -49,7 +49,7 @@ def in_the_dense_basis(T, target, R, dense, rank):
 def test_every_matrix_is_fitted_to_the_corrected_target(job, tmp_path, block, exact):
     """A matrix's inputs depend only on those fitted before it, so the finished model is its student."""
     family, config, adding = BLOCKS[block]
-    options = {"allocation": "uniform"} if exact else {"channel_price": 0.15}
+    options = {"allocation": "uniform"} if exact else {"channel_price": 0.15, "gated_markup": 1}
     run = finish(job(model=save_model(tmp_path / "model", family, **config), keep=0.7, options=options))
     dense, compressed = run.models()
     choices = allocate(run.context, run.context.plan.budgets[0]).choices

@@ -118,7 +118,7 @@ def test_each_expert_is_corrected_on_the_students_routing_and_on_borrowed_tokens
         own = (shares * (chosen == expert)).sum(1)
         weights = own.where(own > 0, shares.mean(1) * lent).double()
         R = damped_by_channel(
-            moment(student.double(), weights=weights), min(1, 3 * 64 / ((own > 0).sum() + 64))
+            moment(student.double(), weights=weights), min(1, 2 * 64 / ((own > 0).sum() + 64))
         )
         change = 0.5 * moment((teacher - student).double() @ W.T, student.double(), weights) @ R.inverse()
         assert distance(fitted[expert] - W, change) < 1e-2
