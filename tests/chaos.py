@@ -18,9 +18,11 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+from support.forked import forked
 from support.processes import Command, is_alive, markers, wait_for, wait_until_gone
 from support.tiny import save_model, shard_bytes, write_corpus, write_job
 
+import rankfold
 from rankfold.reporting.position import Position
 
 KINDS = {
@@ -31,12 +33,10 @@ KINDS = {
 
 
 class Chaos:
-    def __init__(self, folder, seed, layers):
+    def __init__(self, folder, seed, **config):
         self.folder, self.random = Path(folder), random.Random(seed)
         self.job = {
-            "model": str(
-                save_model(self.folder / "model", num_hidden_layers=layers, max_position_embeddings=48)
-            ),
+            "model": str(save_model(self.folder / "model", **config)),
             "keep": 0.6,
             "calibration": {"data": str(write_corpus(self.folder / "text.txt")), "samples": 7, "length": 48},
             "evaluation": {"samples": 3},
@@ -46,15 +46,18 @@ class Chaos:
         self.kills = []
         self.orphans = []  # of killed coordinators; the next one starts beside them
 
+    def fields(self, kind, name):
+        return self.job | KINDS[kind] | {"output": str(self.folder / name)}
+
     def start(self, kind, name):
-        fields = self.job | KINDS[kind] | {"output": str(self.folder / name)}
-        return Command(self.folder / f"{name}.log", "run", write_job(self.folder / f"{name}.yaml", fields))
+        path = write_job(self.folder / f"{name}.yaml", self.fields(kind, name))
+        return Command(self.folder / f"{name}.log", "run", path)
 
     def reference(self, kind):
         """The unbroken run's shards, and how many artifacts it publishes."""
         if kind not in self.unbroken:
-            with self.start(kind, kind) as command:
-                command.finish()
+            with forked(2):
+                rankfold.run(self.fields(kind, kind))
             self.unbroken[kind] = shard_bytes(self.folder / kind), len(markers(self.folder / f"{kind}.store"))
         return self.unbroken[kind]
 
@@ -108,7 +111,7 @@ def main():
     args = parser.parse_args()
     os.environ["OMP_NUM_THREADS"] = "1"
     with tempfile.TemporaryDirectory() as folder:
-        chaos = Chaos(folder, args.seed, layers=8)
+        chaos = Chaos(folder, args.seed, num_hidden_layers=8)
         for number, kind in enumerate(itertools.cycle(KINDS)):
             count = min(args.per_job, args.kills - len(chaos.kills))
             if not count:

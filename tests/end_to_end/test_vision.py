@@ -179,7 +179,8 @@ def test_images_that_change_the_masks_are_refused_and_text_works(job, questions,
     assert any("vision" in name for name in tensors_of(report.output))
 
 
-def test_qwen3_5_is_calibrated_on_text_and_keeps_its_tower(job, tmp_path):
+def test_qwen3_5_is_calibrated_on_text_and_keeps_its_tower(job, tmp_path, monkeypatch):
+    monkeypatch.setattr("rankfold.coordinator.evaluate._SAMPLE_TOKENS", 32)
     torch.manual_seed(0)
     text = SHAPE | COMMON | {"layer_types": ["linear_attention", "full_attention"]}
     tower = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2, "out_hidden_size": 64}

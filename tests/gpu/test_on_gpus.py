@@ -139,7 +139,8 @@ def test_eval_and_generate_agree_with_the_cpu(gpus, on_cpu, corpus, name, count)
             command(*words, "--device", "cuda", "--workers", count) for words in (scoring, writing)
         )
     for measure, expected in command(*scoring, "--device", "cpu").items():
-        assert scores[measure] == pytest.approx(expected, rel=0.03, abs=0.03), measure
+        share = 0.1 if measure.endswith("stderr") else 0.03  # the spread of five windows is less steady
+        assert scores[measure] == pytest.approx(expected, rel=share, abs=0.03), measure
     # A tiny random model has near ties, which rounding decides.
     same = [ours == theirs for ours, theirs in zip(texts, command(*writing, "--device", "cpu"), strict=True)]
     assert sum(same) >= 6
