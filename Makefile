@@ -2,7 +2,7 @@ PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-serving test-gpu format
+.PHONY: demo test test-memory test-serving test-gpu format
 
 demo: .venv/installed
 	$(BIN)/rankfold run configs/quickstart.yaml
@@ -15,6 +15,9 @@ test: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
+
+test-memory: .venv/installed-dev
+	$(BIN)/pytest --numprocesses 2 tests/memory
 
 test-serving: .venv-serving/installed
 	.venv-serving/bin/python -m pytest tests/serving

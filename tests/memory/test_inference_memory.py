@@ -1,4 +1,4 @@
-"""Evaluation and generation stay under a memory cap that has no room for the checkpoint."""
+"""Evaluation and generation stay under a memory cap that is below the checkpoint's size."""
 
 import json
 import shutil
@@ -11,8 +11,8 @@ from support.tiny import save_model, tensors_of
 
 from rankfold.planning.memory import LIBRARIES
 
-ROOM, DEPTH = 350_000_000, 32
-CAP = int(LIBRARIES) + ROOM
+CAP = int(LIBRARIES) + 350_000_000
+DEPTH = CAP // 16_000_000 + 1
 FIRST = "model.layers.0."
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -33,7 +33,7 @@ def deep(tmp_path_factory):
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"num_hidden_layers": DEPTH}))
-    assert sum(path.stat().st_size for path in folder.glob("*.safetensors")) > 1.25 * ROOM
+    assert sum(path.stat().st_size for path in folder.glob("*.safetensors")) > CAP
     yield folder
     shutil.rmtree(folder)
 

@@ -11,8 +11,6 @@ from support.tiny import save_model, write_corpus, write_job
 import rankfold
 from rankfold.planning.memory import LIBRARIES
 
-ROOM = 310_000_000  # under the cap, beside the libraries
-
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 
@@ -39,12 +37,10 @@ def measure(job, folder, samples, length, shape, **fields):
     return plan, resident, spilled, stored
 
 
-@pytest.mark.parametrize(("workers", "method", "depths"), [(1, "io-svd", (4, 16)), (2, "obd-llm", (16,))])
-def test_a_cap_without_room_for_the_checkpoint_holds_and_depth_does_not_matter(
-    job, tmp_path, workers, method, depths
-):
-    cap, peaks = int(LIBRARIES) + ROOM, []
-    for depth in depths:
+@pytest.mark.parametrize(("workers", "method"), [(1, "io-svd"), (2, "obd-llm")])
+def test_the_cap_holds_below_the_checkpoints_size_and_depth_does_not_matter(job, tmp_path, workers, method):
+    cap, peaks = int(LIBRARIES) + 310_000_000, []
+    for depth in (4, cap // 25_000_000 + 1):
         shape = {"num_hidden_layers": depth, "hidden_size": 128, "intermediate_size": 16384}
         cluster = {"memory": cap, "workers": workers}
         plan, resident, _, _ = measure(
@@ -53,10 +49,10 @@ def test_a_cap_without_room_for_the_checkpoint_holds_and_depth_does_not_matter(
         assert max(resident.values()) <= cap
         peaks.append(resident)
         shutil.rmtree(tmp_path / str(depth))
-    assert plan.model_bytes > 1.25 * ROOM
-    assert len(resident) == (1 if workers == 1 else 3)
-    if len(depths) > 1:
-        assert resident["coordinator"] <= 1.15 * peaks[0]["coordinator"]
+    assert plan.model_bytes > cap
+    assert len(peaks[1]) == (1 if workers == 1 else 3)
+    for name, peak in peaks[1].items():
+        assert peak <= 1.15 * peaks[0][name]
 
 
 @pytest.mark.parametrize(
