@@ -38,7 +38,7 @@ class Chaos:
         self.job = {
             "model": str(save_model(self.folder / "model", **config)),
             "keep": 0.6,
-            "calibration": {"data": str(write_corpus(self.folder / "text.txt")), "samples": 7, "length": 48},
+            "calibration": {"data": str(write_corpus(self.folder / "text.txt")), "samples": 7, "length": 32},
             "evaluation": {"samples": 3},
             "cluster": {"workers": 2, "device": "cpu"},
         }
