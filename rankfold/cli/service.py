@@ -37,7 +37,7 @@ def status(
     with reported():
         from rankfold.cluster import job_status
         from rankfold.config.job_file import load_job
-        from rankfold.reporting.terminal import table
+        from rankfold.reporting.terminal_tables import table
 
         if job is not None and (Path(job).is_file() or job.endswith((".yaml", ".yml"))):
             found = [job_status.in_store(load_job(job, overrides or ()), job)]

@@ -6,7 +6,7 @@ from typing import Any
 from rich.console import Group, RenderableType
 
 from rankfold.reporting.figures import Row, Section, asked_how, with_error
-from rankfold.reporting.terminal import sectioned_table, unbroken
+from rankfold.reporting.terminal_tables import sectioned_table, unbroken
 
 _TEXT_MEASURES = {
     "perplexity": "perplexity",

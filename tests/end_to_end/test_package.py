@@ -6,13 +6,15 @@ import sys
 import zipfile
 from pathlib import Path
 
+from support.tiny import write_job
+
 ROOT = Path(__file__).parents[2]
 
-HELP = """
+COMMAND = """
 import sys
 from rankfold.cli import app
 
-app(["--help"], standalone_mode=False)
+app(sys.argv[1:], standalone_mode=False)
 print(sorted({"torch", "pydantic", "numpy", "rich", "matplotlib", "jinja2"} & set(sys.modules)))
 """
 
@@ -31,7 +33,17 @@ def test_the_wheel_holds_every_file_of_the_package(tmp_path):
         assert {name for name in archive.namelist() if name.startswith("rankfold/")} == files
 
 
+def output_of(*words):
+    return subprocess.check_output([sys.executable, "-c", COMMAND, *words], text=True).splitlines()
+
+
 def test_help_imports_nothing_slow():
-    result = subprocess.run([sys.executable, "-c", HELP], check=True, capture_output=True, text=True)
-    assert "schema" in result.stdout
-    assert result.stdout.splitlines()[-1] == "[]"
+    *text, imported = output_of("--help")
+    assert "schema" in "".join(text)
+    assert imported == "[]"
+
+
+def test_status_does_not_wait_for_torch(job, tmp_path):
+    *text, imported = output_of("status", write_job(tmp_path / "job.yaml", job()))
+    assert "started" in "".join(text)
+    assert "torch" not in imported
