@@ -7,15 +7,17 @@ from torch import Tensor
 
 # Longer bfloat16 products lose enough digits to make a Gram matrix indefinite.
 SLICE_TOKENS = 16_384
-
+_STRIP = 128
 
 # On AMD processors oneDNN is two to three times as fast as torch's BLAS, but only with AVX-512.
 _ONEDNN = torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backends.mkldnn.is_available()
 
 
 def uses_onednn(x: Tensor, weight: Tensor) -> bool:
+    # Without AVX-512 it still wins by a quarter on a slice of logits.
+    logits = torch.backends.mkldnn.is_available() and len(weight) >= 32 * weight.shape[-1]
     return (
-        _ONEDNN
+        (_ONEDNN or (logits and x.shape[:-1].numel() >= 64))
         and x.is_cpu
         and x.dtype == weight.dtype == torch.float32
         and min(x.numel(), weight.numel()) >= 4096
@@ -109,14 +111,22 @@ def _panel_views(packed: Tensor, width: int) -> list[tuple[int, int, Tensor]]:
 
 def _by_columns(x: Tensor) -> Tensor:
     """As oneDNN reads it. It is copied once, and not for every panel."""
-    return x.mT.contiguous().mT if uses_onednn(x, x) else x
+    return x.mT.contiguous().mT if _ONEDNN and uses_onednn(x, x) else x
 
 
 def add_gram(packed: Tensor, x: Tensor) -> None:
     """Adds Σ_t x_t x_tᵀ to a packed triangle: row panels, end to end, each cut at its diagonal block."""
     x = _by_columns(x.float()) if x.is_cpu else x.bfloat16()
     for start, stop, panel in _panel_views(packed, x.shape[1]):
-        add_outer(panel, x[:, start:stop], x[:, :stop])
+        if x.is_cuda or _ONEDNN or stop <= _STRIP:
+            add_outer(panel, x[:, start:stop], x[:, :stop])
+            continue
+        # Strips leave out more of the upper triangle, and the BLAS is faster with the long side first.
+        for first in range(start, stop, _STRIP):
+            last, above = min(first + _STRIP, stop), first - start
+            strip = x[:, :last].T @ x[:, first:last]
+            panel[above : last - start, :last] += strip.T
+            panel[:above, first:last] += strip[start:first]
 
 
 def symmetric_product(a: Tensor, b: Tensor) -> Tensor:

@@ -12,8 +12,9 @@ import torch
 from rankfold.config.recipe import Precision, Recipe
 from rankfold.methods.metric import factor_size
 from rankfold.models.checkpoint import Checkpoint
-from rankfold.models.structure import Group, Layout, Structure
+from rankfold.models.structure import Group, Layout, Projection, Structure
 from rankfold.workers.host import Host
+from rankfold.workers.kept_products import is_worth_keeping
 from rankfold.workers.sequential.moments import is_anchored, is_corrected, moment_shapes
 from rankfold.workers.stages.refine import step_sequences
 from rankfold.workers.stages.sweep import gradient_kinds
@@ -269,6 +270,14 @@ def spare_states(workload: Workload) -> float:
     )
 
 
+def kept_products(workload: Workload) -> list[Projection]:
+    """Of all layers: the projections whose outputs the backward sweep need not compute again."""
+    width, layouts = workload.structure.width, workload.structure.layouts if workload.sweeps_back else ()
+    return [
+        p for own in layouts for p in own.projections if not p.experts and is_worth_keeping(p.m, p.n, width)
+    ]
+
+
 def held_states(workload: Workload, stride: int) -> int:
     """The most hidden states that a pass holds, if every `stride`-th layer's input is kept."""
     depth = len(workload.structure.layouts)
@@ -303,7 +312,8 @@ def footprint(workload: Workload, resources: WorkerResources) -> Footprint:
     limits = choose_limits(workload, resources.host, resources.cap, resources.neighbours)
     state, gpu = workload.boundary(len(resources.shard)), bool(resources.host.device_memory)
     activations = held_states(workload, choose_stride(workload, resources, limits)) * state
-    welcome = max(activations, int((sequential_states(workload) + spare_states(workload)) * state))
+    products = sum(member.m for member in kept_products(workload)) * state // workload.structure.width
+    welcome = max(activations + products, int((sequential_states(workload) + spare_states(workload)) * state))
     on_device = min(welcome, limits.device_cache)
     on_host = min(max(0, activations - on_device) if gpu else welcome, limits.host_cache)
     tokens = min(limits.micro_batch_tokens, len(resources.shard) * workload.length)

@@ -23,11 +23,12 @@ from rankfold.planning.memory import (
     choose_limits,
     choose_stride,
     held_states,
+    kept_products,
     sequential_states,
     spare_states,
 )
 from rankfold.planning.plan import Budget, Plan
-from rankfold.workers.sequential.moments import moment_shapes
+from rankfold.workers.sequential.moments import moment_shapes, reuses_output
 from rankfold.workers.stages.refine import step_sequences
 from rankfold.workers.stages.sweep import gradient_kinds
 from rankfold.workers.statistics import is_wide, solve_dtype, statistics_shapes
@@ -91,6 +92,9 @@ class Work:
         )
         room = (limits.device_cache if self.device == "cuda" else limits.host_cache) / self.state
         self.parked = max(0, held_states(workload, self.stride) - room) * workload.sweeps_back
+        products, free = kept_products(workload), max(0, room - held_states(workload, self.stride))
+        held = min(1, free * plan.structure.width / (sum(member.m for member in products) or 1))
+        self.reused = held * sum(member.values for member in products)  # multiplications for a token
         self.crowded = max(0, sequential_states(workload) - room)
         self.spare = min(1, max(0, room - sequential_states(workload)) / (spare_states(workload) or 1))
 
@@ -146,7 +150,8 @@ class Work:
     def _sweeps(self, stage: str, gradients: float) -> Iterator[Term]:
         again = (1 - 1 / self.stride) * max(0, 1 - self.stride / self.depth)
         forwards = 2 + again if gradients else 1
-        yield from self._passes(stage, self.tokens * (forwards + BACKWARD * gradients))
+        passes = forwards + BACKWARD * gradients
+        yield from self._passes(stage, self.tokens * passes, self.reused / passes * bool(gradients))
         yield from self._logits(stage, self.tokens * (1 + gradients) * bool(gradients))
         yield from self._weights(stage, forwards)
         yield Term(stage, "cache bytes", 2 * self.parked * self.state, 1)
@@ -300,7 +305,7 @@ class Work:
             "fit", "copied bytes", 2 * len(plan.targets[0]) * self.depth * self.crowded * self.state, 1
         )
         for group, count in self.groups.items():
-            shapes = moment_shapes(group, recipe)
+            shapes = moment_shapes(group, recipe, output=reuses_output(group, recipe, self.device))
             errors = {name: shape for name, shape in shapes.items() if name.endswith(".error")}
             yield Term(
                 "fit",

@@ -1,8 +1,11 @@
 """The fast products equal the plain ones."""
 
+from functools import partial
+
 import pytest
 import torch
 from support.whole_model import distance, random_matrix
+from torch.nn.functional import scaled_dot_product_attention
 
 from rankfold.methods import products
 from rankfold.workers.fast_linear import FastLinear
@@ -58,3 +61,18 @@ def test_fast_projections_have_the_plain_gradients(project):
         fast = project(x, W, bias)
     results = ([y.detach(), *torch.autograd.grad(y, [x, W], g)] for y in (fast, plain))
     assert all(distance(*pair) < 1e-5 for pair in zip(*results, strict=True))
+
+
+@pytest.mark.parametrize(("length", "keys"), [(256, 256), (300, 300), (300, 310)])
+def test_attention_in_strips_is_causal_attention(length, keys):
+    q, k, v = (
+        random_matrix(heads * count, 8, seed).view(1, heads, count, 8).requires_grad_()
+        for seed, (heads, count) in enumerate([(4, length), (2, keys), (2, keys)])
+    )
+    attend = partial(scaled_dot_product_attention, q, k, v, is_causal=True, scale=0.3, enable_gqa=True)
+    plain = attend()
+    with FastLinear():
+        fast = attend()
+    assert fast.grad_fn.name() != plain.grad_fn.name()
+    results = ([y.detach(), *torch.autograd.grad(y, [q, k, v], q)] for y in (fast, plain))
+    assert all(distance(*pair) < 1e-12 for pair in zip(*results, strict=True))

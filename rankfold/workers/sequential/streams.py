@@ -106,6 +106,15 @@ class Stream:
             self._run(batch, stop_after=group.block)
         return seen[0]
 
+    def around(self, group: Group, batch: Batch) -> tuple[Tensor, Tensor]:
+        """What a group of one projection reads, and what it makes of that, less its bias."""
+        module, seen = self.layer.get_submodule(group.members[0].name), []
+        # A copy, as some layers add to it in place.
+        with module.register_forward_hook(lambda module, args, y: seen.append(y.flatten(0, -2).clone())):
+            x = self.input_of(group, batch, finish_block=True)
+        y, bias = seen[0] if seen else module(x), module._parameters["bias"]
+        return x, y if bias is None else y.sub_(bias)
+
     def call_of(self, name: str, batch: Batch) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Runs as far as the named module and returns its arguments."""
         seen = []

@@ -81,6 +81,18 @@ class Targets:
 
         return by_rows(self.team, correct, base, cross)
 
+    def _corrected_by_output(self, base: Tensor, cross: Tensor) -> Tensor:
+        """The same from Y = E[(e + W x_s) x_sᵀ]: (1 − strength) W + strength (Y + W ridge)(R_s + ridge)⁻¹."""
+        metric, strength = self.metric, self.recipe.correction_strength
+        assert metric.diagonal is not None
+        ridge = metric.diagonal - self._gram(self._sums["R"]).diagonal()
+
+        def correct(own_base: Tensor, own_cross: Tensor) -> Tensor:
+            kept = (own_base if self._columns is None else pick(own_base, -1, self._columns)).to(self.dtype)
+            return kept.lerp(metric.solve((own_cross / self._count).addcmul_(kept, ridge)), strength)
+
+        return by_rows(self.team, correct, base, cross)
+
     @cached_property
     def input_map(self) -> Tensor:
         """T, where the group's targets are W·T."""
@@ -105,13 +117,13 @@ class Targets:
 
     def differs(self, member: Projection) -> bool:
         """Whether W* differs from W."""
-        return "shift" in self._sums or f"{member.name}.error" in self._sums
+        return not self._sums.keys().isdisjoint(["shift", f"{member.name}.error", f"{member.name}.output"])
 
     def target(self, member: Projection) -> Tensor:
         """W*."""
         if "shift" in self._sums:
             return self.source_times(member, self.input_map)
-        if self.differs(member):
-            error = self.task.choices[member.name].kept_rows(self._sums[f"{member.name}.error"])
-            return self._corrected(self.source(member), error)
+        for name, corrected in (("error", self._corrected), ("output", self._corrected_by_output)):
+            if (cross := self._sums.get(f"{member.name}.{name}")) is not None:
+                return corrected(self.source(member), self.task.choices[member.name].kept_rows(cross))
         return self.source(member).to(self.dtype)

@@ -1,6 +1,7 @@
 """The forward and backward sweeps over a worker's shard, one layer at a time."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from itertools import zip_longest
 from typing import Protocol
 
@@ -12,6 +13,7 @@ from rankfold.config.recipe import Recipe
 from rankfold.methods import probes
 from rankfold.models.checkpoint import Weights
 from rankfold.workers.finite import is_finite, require_all
+from rankfold.workers.kept_products import offering, reusing
 from rankfold.workers.publishing import read_fitted
 from rankfold.workers.statistics import GradientKind
 from rankfold.workers.worker import OWN, Batch, Worker
@@ -85,7 +87,8 @@ def forward(
     for batch in _with_inputs_ahead(worker, index, side):
         key = batch.key(index, side)
         hidden = worker.cache.get(key) if keep_input else worker.cache.pop(key)
-        output = worker.models[model].run(index, layer, hidden)
+        with offering(worker.cache, key, layer, hidden.shape[-1]) if keep_input else nullcontext():
+            output = worker.models[model].run(index, layer, hidden)
         if keep_input:
             worker.cache.park(key)
         checks.append(is_finite(output))
@@ -162,8 +165,8 @@ def backward(
     """Recomputes the layer from its kept input, and moves every gradient to that input."""
     checks = []
     for batch in _with_inputs_ahead(worker, index):
-        with torch.enable_grad():
-            hidden = worker.cache.pop(batch.key(index)).requires_grad_()
+        hidden = worker.cache.pop(batch.key(index)).requires_grad_()
+        with torch.enable_grad(), reusing(worker.cache, batch.key(index), layer, hidden.shape[-1]):
             output = worker.model.run(index, layer, hidden)
         wanted = [hidden, *(observer.watched() if observer else ())]
         for position, kind in enumerate(kinds):
