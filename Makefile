@@ -2,18 +2,24 @@ PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-memory test-serving test-gpu format
+.PHONY: demo test lint pytest test-memory test-serving test-gpu format
 
 demo: .venv/installed
 	$(BIN)/rankfold run configs/quickstart.yaml
 	$(BIN)/rankfold generate out/quickstart --prompt "What is the capital of France?"
 
-# Three processes keep two cores busy, as the tests of failures spend much of their time waiting.
+# Side by side, as a cold mypy would leave a core idle.
 test: .venv/installed-dev
+	$(MAKE) --no-print-directory --jobs 2 lint pytest
+
+lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Three processes keep two cores busy, as the tests of failures spend much of their time waiting.
+pytest: .venv/installed-dev
 	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
 test-memory: .venv/installed-dev

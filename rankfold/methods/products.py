@@ -10,12 +10,13 @@ SLICE_TOKENS = 16_384
 _STRIP = 128
 
 # On AMD processors oneDNN is two to three times as fast as torch's BLAS, but only with AVX-512.
-_ONEDNN = torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backends.mkldnn.is_available()
+_HAS_ONEDNN = torch.backends.mkldnn.is_available()
+_ONEDNN = _HAS_ONEDNN and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def uses_onednn(x: Tensor, weight: Tensor) -> bool:
     # Without AVX-512 it still wins by a quarter on a slice of logits.
-    logits = torch.backends.mkldnn.is_available() and len(weight) >= 32 * weight.shape[-1]
+    logits = _HAS_ONEDNN and len(weight) >= 32 * weight.shape[-1]
     return (
         (_ONEDNN or (logits and x.shape[:-1].numel() >= 64))
         and x.is_cpu

@@ -116,6 +116,7 @@ def test_a_worker_that_waits_for_a_busy_ones_result_is_not_taken_for_silent(clus
         until = time.monotonic() + 5
         while time.monotonic() < until:
             result = torch.ones(2)
+            time.sleep(0.05)
         return result
 
     pool = RayPool(

@@ -55,7 +55,7 @@ def test_eight_workers_upload_each_weight_once_a_pass(job, corpus, tmp_path):
 def test_calibrating_64_layers_on_80_gb_moves_few_states(job, corpus, tmp_path, monkeypatch):
     """A thin model gets the cache, counted in states, and the stride that the real one would."""
     _, workload, resources = planned(tmp_path / "real", "qwen3-32b", "auto", 1)
-    real, batches = choose_limits(workload, resources.host, None, 1), 4
+    real, batches = choose_limits(workload, resources.host, None, 1), 2
     state = batches * 16 * 16 * 2
     scale = state / workload.boundary(256)
     limits = replace(

@@ -57,6 +57,12 @@ def on_cpu(corpus, tmp_path_factory):
     return get
 
 
+@pytest.fixture(scope="module")
+def stores(tmp_path_factory):
+    """Jobs on the same number of GPUs share a store, so each kind of calibration runs once."""
+    return tmp_path_factory.mktemp("stores")
+
+
 def error_of(job, report):
     dense, compressed = (
         logits_of(rankfold.load(path, dtype=torch.float32), random_tokens(16, 64))
@@ -73,10 +79,11 @@ def command(*words):
 
 @pytest.mark.parametrize("count", [1, 2])
 @pytest.mark.parametrize("name", JOBS)
-def test_a_job_fits_as_well_as_on_the_cpu(gpus, on_cpu, tmp_path, name, count):
+def test_a_job_fits_as_well_as_on_the_cpu(gpus, on_cpu, stores, tmp_path, name, count):
     job, expected = on_cpu(name)
+    places = {"output": str(tmp_path / "out"), "store": str(stores / str(count))}
     with gpus(count) as cluster:
-        (report,) = rankfold.run(job | {"output": str(tmp_path / "out"), "cluster": cluster})
+        (report,) = rankfold.run(job | places | {"cluster": cluster})
     assert report.bytes.targets_after <= report.bytes.targets_budget
     assert error_of(job, report) == pytest.approx(error_of(job, expected), rel=0.05)
 

@@ -125,7 +125,12 @@ def test_groups_are_found_by_looking(family, model):
     assert [group.heads is not None for group in groups] == [True, False, False, False][: len(groups)]
 
 
-@pytest.mark.parametrize("method", ["io-svd", "ftc", "auto"])
+# What `io-svd` needs of a family, `auto` needs too, but for the labels' gradients.
+CASES = [(family, method) for family in FAMILIES for method in ("ftc", "auto")]
+CASES += [(family, "io-svd") for family in ("llama", "opt", "gpt2", "gemma2", "mixtral")]
+
+
+@pytest.mark.parametrize(("family", "method"), CASES, indirect=["family"])
 def test_a_compressed_model_loads_as_it_was_fitted(job, model, corpus, method):
     options, few = {"prune_rate": 0.5}, {"data": str(corpus), "samples": 5, "length": 48}
     run = finish(job(model=model, method=method, keep=0.8, options=options, calibration=few))

@@ -8,7 +8,7 @@ import boto3
 import pytest
 import torch
 from moto.server import DomainDispatcherApplication, ThreadedMotoServer, create_backend_app
-from support.tiny import shard_bytes, write_job
+from support.tiny import save_model, shard_bytes, write_job
 from typer.testing import CliRunner
 from werkzeug import Request, Response
 from werkzeug.serving import make_server
@@ -67,7 +67,8 @@ def objects(bucket, prefix):
 
 
 def test_a_job_on_s3_equals_one_on_disk_mends_damage_and_cleans_up(job, bucket, tmp_path):
-    fields = job(evaluation={"samples": 2}, targets="mlp")
+    model = save_model(tmp_path / "model", num_hidden_layers=1)
+    fields = job(model=model, evaluation={"samples": 2}, targets="mlp")
     (on_disk,) = rankfold.run(fields)
     fields["output"] = f"s3://{bucket.name}/out"
 
