@@ -4,8 +4,10 @@ A job is timed from reading the weights to the exported files. Use --fresh to me
 forward pass in the same sitting again.
 """
 
+import os
 import time
 from functools import partial
+from unittest.mock import patch
 
 import torch
 
@@ -79,7 +81,8 @@ def run(bench, options):
     model = str(shortened) if options.layers else options.model
     prepare = partial(_shorten, options.model, options.layers, shortened)
     sizes = {"samples": options.samples, "length": options.length}
-    forward, rows = bench.call("forward", time_forward, prepare, model=model, **sizes), []
+    with patch.dict(os.environ, THP_MEM_ALLOC_ENABLE="0"):  # as without rankfold
+        forward, rows = bench.call("forward", time_forward, prepare, model=model, **sizes), []
     for variant in options.jobs:
         job = variant_fields(variant) | {"model": model, "calibration": {"data": options.calibration} | sizes}
         further = variant in options.further

@@ -76,12 +76,14 @@ def without_tf32() -> Iterator[None]:
             torch.set_float32_matmul_precision("high")
 
 
-def tune_allocator(scarce: bool) -> None:
+def tune_allocator(scarce: bool, spare: int = 0) -> None:
     """Fresh pages cost more than most operations on them, so glibc should reuse large blocks. Where memory is
-    scarce it should return each at once instead, which makes the peak the sum of the live tensors."""
+    scarce it reuses only those whose holes are small beside the `spare` bytes, and returns the others at once.
+    The peak is then about the sum of the live tensors."""
     if _GLIBC:
-        _GLIBC.mallopt(_M_MMAP_THRESHOLD, 1 << 18 if scarce else 1 << 28)
-        _GLIBC.mallopt(_M_TRIM_THRESHOLD, 1 << 22 if scarce else 1 << 30)
+        reused = min(max(1 << 18, spare // 128), 1 << 24) if scarce else 1 << 28
+        _GLIBC.mallopt(_M_MMAP_THRESHOLD, reused)
+        _GLIBC.mallopt(_M_TRIM_THRESHOLD, max(1 << 22, 8 * reused) if scarce else 1 << 30)
         # Or a thread other than the main one, such as a Ray actor's, unmaps each of its heaps once empty.
         _GLIBC.mallopt(_M_TOP_PAD, 1 << 17 if scarce else 1 << 26)
 

@@ -139,7 +139,7 @@ class Worker:
     def begin(self, tokens: Tensor, extents: dict[int, Extent], shard: range, limits: Limits) -> None:
         """Starts a pass over this worker's shard of `tokens`."""
         self.cache.close()
-        tune_allocator(limits.capped)
+        tune_allocator(limits.capped, limits.host_cache)
         self.limits, self.shape = limits, tokens.shape
         self.cache = Activations(self.device, limits.device_cache, limits.host_cache, self.scratch)
         self.batches = []
