@@ -78,8 +78,8 @@ def without_tf32() -> Iterator[None]:
 
 def tune_allocator(scarce: bool, spare: int = 0) -> None:
     """Fresh pages cost more than most operations on them, so glibc should reuse large blocks. Where memory is
-    scarce it reuses only those whose holes are small beside the `spare` bytes, and returns the others at once.
-    The peak is then about the sum of the live tensors."""
+    scarce it reuses only those that are small beside the `spare` bytes, and returns the others at once. The
+    peak is then about the sum of the live tensors."""
     if _GLIBC:
         reused = min(max(1 << 18, spare // 128), 1 << 24) if scarce else 1 << 28
         _GLIBC.mallopt(_M_MMAP_THRESHOLD, reused)
