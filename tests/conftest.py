@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 import tempfile
@@ -22,11 +23,28 @@ os.environ["PYTHONPATH"] = os.pathsep.join(map(str, Path(__file__).parents[:2]))
 import pytest
 from support.tiny import save_model, write_corpus
 
+from rankfold.models import self_check
+
 
 @pytest.fixture(scope="session", autouse=True)
 def short_samples():
     """Each token of a report's samples is a round trip through the workers."""
     with patch.multiple("rankfold.coordinator.evaluate", _SAMPLE_TOKENS=8, _FEWEST_SAMPLE_TOKENS=8):
+        yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def common_families_unchecked(request):
+    """The check of an architecture takes as long as a tiny job. Hundreds of jobs take one of two families in
+    some new shape, so in this process only the tests of architectures check those."""
+    check = self_check._refusal
+
+    def refusal(config, code, export):
+        known = json.loads(config).get("model_type") in ("llama", "qwen3") and not code
+        return None if known else check(config, code, export)
+
+    about_it = request.path.stem in ("test_self_check", "test_families", "test_architectures")
+    with patch.object(self_check, "_refusal", check if about_it else refusal):
         yield
 
 

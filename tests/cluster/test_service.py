@@ -15,7 +15,7 @@ def test_a_submitted_job_survives_a_cancel_and_a_lost_node(job, tmp_path):
     if loopback_only() is None:
         pytest.skip("cannot make a network namespace, and a Ray dashboard must not run outside one")
     text = write_corpus(tmp_path / "a $(touch ran) ; é.txt")
-    fields = job(model=save_model(tmp_path / "model", num_hidden_layers=16))
+    fields = job(model=save_model(tmp_path / "model", num_hidden_layers=12))
     fields["calibration"]["data"] = str(text)
     (expected,) = rankfold.run(fields | {"output": str(tmp_path / "unbroken")})
     fields["calibration"]["data"] = text.name

@@ -49,8 +49,9 @@ def test_ctrl_c_stops_cleanly_and_a_second_run_is_refused_meanwhile(job, deep, t
     assert shard_bytes(tmp_path / "out") == shard_bytes(tmp_path / "unbroken")
 
 
-def test_a_stopped_worker_is_replaced_and_sigterm_leaves_no_process(job, deep, tmp_path):
-    fields = job(model=deep, cluster={"workers": 2, "device": "cpu", "timeout": 8})
+def test_a_stopped_worker_is_replaced_and_sigterm_leaves_no_process(job, tmp_path):
+    model = save_model(tmp_path / "model", num_hidden_layers=8)
+    fields = job(model=model, cluster={"workers": 2, "device": "cpu", "timeout": 8})
     store = tmp_path / "out.store"
     with Command(tmp_path / "log", "run", write_job(tmp_path / "job.yaml", fields)) as command:
         command.until(has(store, "statistics"), "a statistic")

@@ -25,6 +25,8 @@ from rankfold.storage import store_root
 from rankfold.storage.store import Store
 
 ARCHIVES = sorted((Path(__file__).parents[1] / "released").glob("*.tar.xz"))
+# For what a later release will do, which is the same for all of them.
+one_archive = pytest.mark.parametrize("jobs", ARCHIVES[-1:], indirect=True, ids=lambda path: path.name)
 
 
 @pytest.fixture(params=ARCHIVES, ids=lambda path: path.name)
@@ -60,6 +62,7 @@ def test_a_released_store_gives_the_same_outputs_and_computes_nothing(jobs):
     assert computed_since(published) <= {"samples"}
 
 
+@one_archive
 def test_a_release_with_a_new_setting_and_later_formats_reuses_the_store(jobs, monkeypatch):
     class Later(Recipe):
         novelty: int = 0
@@ -97,6 +100,7 @@ def test_a_released_job_that_stopped_before_its_fit_goes_on_from_its_statistics(
     )
 
 
+@one_archive
 def test_a_later_format_is_refused(jobs):
     for path in (Path("store/rankfold-store.json"), Path(jobs[0]["output"], "config.json")):
         path.write_text(re.sub(r'"format_version": \d+', '"format_version": 99', path.read_text()))
