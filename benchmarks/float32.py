@@ -1,11 +1,12 @@
 """`auto`'s solve in float32 against float64, on a wide matrix whose inputs are hard on a factorisation.
 
 The inputs are bfloat16, correlated, fewer than the width, and have a few channels 1000 times the others.
+The correction is taken from sums of errors, as on a GPU, and of outputs, as on a CPU. The worse one counts.
 """
 
 import torch
 
-from rankfold.methods.least_squares import fit_left
+from rankfold.methods.least_squares import correct_by_output, fit_left
 from rankfold.methods.metric import Damping, Gram, Metric
 from rankfold.methods.products import add_gram, outer_sum, packed_size
 from rankfold.methods.team import ALONE
@@ -27,24 +28,29 @@ def compare(width, rows, tokens):
     W, packed = noise(rows, width) / width**0.5, torch.zeros(packed_size(width))
     add_gram(packed, x)
     y = x @ W.T
-    cross = outer_sum(0.1 * y.std() * noise(tokens, rows), x) / tokens
+    error = 0.1 * y.std() * noise(tokens, rows)
+    cross, outputs = outer_sum(error, x) / tokens, outer_sum(y + error, x) / tokens
     basis = torch.linalg.eigh(y.double().T @ y.double()).eigenvectors.flip(1).T[: rows // 2]
 
-    found = []
-    for dtype in (torch.float32, torch.float64):
-        metric = Metric.of(Gram.packed(packed, width, tokens, dtype), Damping(0.01, per_channel=True))
-        target = W + 0.5 * metric.solve(cross.to(dtype))
-        right = basis.to(dtype) @ target
-        found.append((fit_left(target, right, metric, ALONE)[0].double() @ right.double(), metric.damping))
-    (single, damping), (double, _) = found
+    def fitted(target, metric):
+        right = basis.to(target.dtype) @ target
+        return fit_left(target, right, metric, ALONE)[0].double() @ right.double()
+
+    gram, damping = Gram.packed(packed, width, tokens, torch.float32), Damping(0.01, per_channel=True)
+    metric = Metric.of(gram, damping)
+    targets = W + 0.5 * metric.solve(cross), correct_by_output(W, outputs, gram.diagonal(), metric, 0.5)
+    singles, reached = [fitted(target, metric) for target in targets], metric.damping
+    metric = Metric.of(Gram.packed(packed, width, tokens, torch.float64), damping)
+    target = W + 0.5 * metric.solve(cross.double())
+    double = fitted(target, metric)
 
     def norm(A):
         return float(metric.whiten(A).norm())
 
     return {
-        "damping": damping,
-        "fit": norm(single - double) / norm(double),
-        "loss": (norm(single - target) / norm(double - target)) ** 2 - 1,
+        "damping": reached,
+        "fit": max(norm(single - double) for single in singles) / norm(double),
+        "loss": (max(norm(single - target) for single in singles) / norm(double - target)) ** 2 - 1,
     }
 
 

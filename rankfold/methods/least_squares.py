@@ -1,4 +1,4 @@
-"""The left factor that best completes a given right factor."""
+"""Least-squares fits under a metric: a corrected target, and the left factor for a given right one."""
 
 import torch
 from torch import Tensor
@@ -6,6 +6,13 @@ from torch import Tensor
 from rankfold.methods.metric import Damping, Gram, Metric
 from rankfold.methods.products import linear
 from rankfold.methods.team import Team, by_rows
+
+
+def correct_by_output(W: Tensor, Y: Tensor, diagonal: Tensor, metric: Metric, strength: float) -> Tensor:
+    """W + strength · E[(y − Wx) xᵀ] (R + ridge)⁻¹ from Y = E[yxᵀ], without the product WR: that is
+    (1 − strength) W + strength (Y + W ridge)(R + ridge)⁻¹. `diagonal` is R's, before its ridge."""
+    assert metric.diagonal is not None
+    return W.lerp(metric.solve(Y.addcmul(W, metric.diagonal - diagonal)), strength)
 
 
 def fit_left(target: Tensor, right: Tensor, metric: Metric, team: Team) -> tuple[Tensor, Gram]:

@@ -16,7 +16,7 @@ _ONEDNN = _HAS_ONEDNN and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 def uses_onednn(x: Tensor, weight: Tensor) -> bool:
     # Without AVX-512 it still wins by a quarter on a slice of logits.
-    logits = _HAS_ONEDNN and len(weight) >= 32 * weight.shape[-1]
+    logits = _HAS_ONEDNN and len(weight) >= max(1 << 15, 32 * weight.shape[-1])
     return (
         (_ONEDNN or (logits and x.shape[:-1].numel() >= 64))
         and x.is_cpu

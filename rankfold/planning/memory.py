@@ -274,7 +274,10 @@ def kept_products(workload: Workload) -> list[Projection]:
     """Of all layers: the projections whose outputs the backward sweep need not compute again."""
     width, layouts = workload.structure.width, workload.structure.layouts if workload.sweeps_back else ()
     return [
-        p for own in layouts for p in own.projections if not p.experts and is_worth_keeping(p.m, p.n, width)
+        p
+        for own in layouts
+        for p in own.projections
+        if not (p.experts or p.transposed) and is_worth_keeping(p.m, p.n, width)
     ]
 
 

@@ -66,7 +66,7 @@ def test_calibrating_64_layers_on_80_gb_moves_few_states(job, corpus, tmp_path, 
     )
     monkeypatch.setattr(engine, "choose_limits", lambda *args: limits)
     monkeypatch.setattr(engine, "choose_stride", lambda *args: choose_stride(workload, resources, real))
-    thin = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 1, "head_dim": 16}
+    thin = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 1, "head_dim": 16}
     calibration = {"data": str(corpus), "samples": batches, "length": 16}
     fields = job(
         model=qwen(tmp_path / "model", 64, **thin),

@@ -6,6 +6,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from rankfold.methods.least_squares import correct_by_output
 from rankfold.methods.metric import Damping, Gram, Metric
 from rankfold.methods.products import linear
 from rankfold.methods.stacks import pick
@@ -82,14 +83,13 @@ class Targets:
         return by_rows(self.team, correct, base, cross)
 
     def _corrected_by_output(self, base: Tensor, cross: Tensor) -> Tensor:
-        """The same from Y = E[(e + W x_s) x_sᵀ]: (1 − strength) W + strength (Y + W ridge)(R_s + ridge)⁻¹."""
+        """The same from the sums of (e + W x_s) x_sᵀ."""
         metric, strength = self.metric, self.recipe.correction_strength
-        assert metric.diagonal is not None
-        ridge = metric.diagonal - self._gram(self._sums["R"]).diagonal()
+        diagonal = self._gram(self._sums["R"]).diagonal()
 
         def correct(own_base: Tensor, own_cross: Tensor) -> Tensor:
-            kept = (own_base if self._columns is None else pick(own_base, -1, self._columns)).to(self.dtype)
-            return kept.lerp(metric.solve((own_cross / self._count).addcmul_(kept, ridge)), strength)
+            kept = own_base if self._columns is None else pick(own_base, -1, self._columns)
+            return correct_by_output(kept.to(self.dtype), own_cross / self._count, diagonal, metric, strength)
 
         return by_rows(self.team, correct, base, cross)
 
