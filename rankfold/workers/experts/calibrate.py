@@ -43,7 +43,7 @@ class BankObserver:
         self._kinds: list[GradientKind] = []
         self._gradients: list[tuple[GradientKind, Tensor]] = []
         self._seen: tuple[Tensor, ...] = ()
-        module.register_forward_hook(self._note, with_kwargs=True)
+        self._hook = module.register_forward_hook(self._note, with_kwargs=True)
 
     def _note(self, module: nn.Module, args: Any, kwargs: dict[str, Any], output: Tensor) -> Tensor:
         self._seen = *read_routing(self._mixture, args, kwargs), output
@@ -108,6 +108,7 @@ class BankObserver:
     def publish(self) -> None:
         """Once the sweep has passed."""
         worker, task = self._worker, self._task
+        self._hook.remove()  # its circle of references would keep the layer until the next garbage collection
         for experts, all_sums in filter(None, self._routed.reduced(self._measure)):
             chosen, artifacts = self._routed.counts[experts, None].clamp_min(1), {}
             for group, sums in zip(self._groups, all_sums, strict=True):
