@@ -29,7 +29,7 @@ CASES = {
     "auto": ("qwen3-32b-eighth", "auto", 16, 128),
     "auto, int4": ("qwen3-32b-eighth", "auto+int4@0.22", 16, 128),
     "io-svd": ("qwen3-32b-eighth", "io-svd", 16, 128),
-    "experts": ("experts-eighth", "auto", 16, 256),
+    "experts": ("experts-eighth", "auto", 16, 384),
     "ftc": ("qwen3-32b-eighth", "ftc", 8, 128),
     "refine": ("qwen3-32b-eighth", "auto+refine", 8, 32),
 }
