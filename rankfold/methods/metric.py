@@ -77,8 +77,9 @@ class Gram:
         return self._at(torch.maximum(places, mirrored, out=places))
 
 
-def _panel_width(width: int, device: str) -> int:
-    narrowest = 128 if device == "cpu" else 512  # a GPU needs large products
+def _panel_width(width: int, device: str, shared: bool = False) -> int:
+    # A GPU needs large products, and a team meets twice for each panel.
+    narrowest = 512 if device != "cpu" else 256 if shared else 128
     return max(narrowest, -(-width // (128 * _MOST_PANELS)) * 128)
 
 
@@ -97,7 +98,8 @@ def factor_flops(width: int, device: str) -> int:
 
 def _cholesky(gram: Gram, diagonal: Tensor, order: Tensor, team: Team) -> list[Tensor]:
     """Left-looking, with each panel's rows shared out. A failure leaves NaNs, which reach the last panel."""
-    width, step, panels = order.shape[-1], _panel_width(order.shape[-1], order.device.type), list[Tensor]()
+    width, panels = order.shape[-1], list[Tensor]()
+    step = _panel_width(width, order.device.type, team.size > 1)
     for start in range(0, width, step):
         height, columns = width - start, order[..., start : start + step]
         own = rows_of(team, height)

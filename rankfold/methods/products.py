@@ -14,15 +14,17 @@ _HAS_ONEDNN = torch.backends.mkldnn.is_available()
 _ONEDNN = _HAS_ONEDNN and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
+def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
+    return x.is_cpu and x.dtype == weight.dtype == torch.float32 and min(x.numel(), weight.numel()) >= 4096
+
+
+def _gives_logits(x: Tensor, weight: Tensor) -> bool:
+    """On a slice of logits, oneDNN wins by a quarter even without AVX-512."""
+    return len(weight) >= max(1 << 15, 32 * weight.shape[-1]) and x.shape[:-1].numel() >= 64
+
+
 def uses_onednn(x: Tensor, weight: Tensor) -> bool:
-    # Without AVX-512 it still wins by a quarter on a slice of logits.
-    logits = _HAS_ONEDNN and len(weight) >= max(1 << 15, 32 * weight.shape[-1])
-    return (
-        (_ONEDNN or (logits and x.shape[:-1].numel() >= 64))
-        and x.is_cpu
-        and x.dtype == weight.dtype == torch.float32
-        and min(x.numel(), weight.numel()) >= 4096
-    )
+    return (_ONEDNN or (_HAS_ONEDNN and _gives_logits(x, weight))) and _suits_onednn(x, weight)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -112,7 +114,7 @@ def _panel_views(packed: Tensor, width: int) -> list[tuple[int, int, Tensor]]:
 
 def _by_columns(x: Tensor) -> Tensor:
     """As oneDNN reads it. It is copied once, and not for every panel."""
-    return x.mT.contiguous().mT if _ONEDNN and uses_onednn(x, x) else x
+    return x.mT.contiguous().mT if _ONEDNN and _suits_onednn(x, x) else x
 
 
 def add_gram(packed: Tensor, x: Tensor) -> None:

@@ -28,6 +28,7 @@ _VIEWS = ("View", "UnsafeView", "Reshape", "Clone", "Alias", "ToCopy")
 # Of the squares of a slice of experts' widths: what a GPU needs to be busy, and what is not worth splitting.
 _SLICE_VALUES, _LEAST_SLICE_VALUES = 1 << 25, 1 << 17
 _SLICES = 8  # at least, so that each GPU of a node has one
+_HELD_VALUES = 1 << 23  # of the slices that a worker sums before it meets the others
 
 
 @dataclass(frozen=True)
@@ -139,12 +140,21 @@ class Mixture:
         return self.first.n
 
     @property
+    def _square(self) -> int:
+        return max(self.first.m, self.first.n) ** 2
+
+    @property
     def slices(self) -> list[slice]:
         """Experts that are stored and solved together. Shapes alone decide, so a store serves any cluster."""
-        square = max(self.first.m, self.first.n) ** 2
-        shared = max(-(-self.experts // _SLICES), _LEAST_SLICE_VALUES // square)
-        step = max(1, min(shared, _SLICE_VALUES // square))
+        shared = max(-(-self.experts // _SLICES), _LEAST_SLICE_VALUES // self._square)
+        step = max(1, min(shared, _SLICE_VALUES // self._square))
         return [slice(start, min(start + step, self.experts)) for start in range(0, self.experts, step)]
+
+    @property
+    def slices_at_once(self) -> int:
+        """How many are summed between two meetings of the workers. One expert's tokens are spread unevenly
+        over the workers, and several experts' even out."""
+        return max(1, min(len(self.slices), _HELD_VALUES // (self.slices[0].stop * self._square)))
 
     def starved(self, tokens: Tensor) -> dict[str, int]:
         """For the report, from each expert's count of calibration tokens."""

@@ -12,7 +12,7 @@ import torch
 from rankfold.config.recipe import Precision, Recipe
 from rankfold.methods.metric import factor_size
 from rankfold.models.checkpoint import Checkpoint
-from rankfold.models.structure import Group, Layout, Projection, Structure
+from rankfold.models.structure import Group, Layout, Mixture, Projection, Structure
 from rankfold.workers.host import Host
 from rankfold.workers.kept_products import is_worth_keeping
 from rankfold.workers.sequential.moments import is_anchored, is_corrected, moment_shapes
@@ -111,10 +111,16 @@ class Workload:
     def _layer(self) -> int:
         return self.structure.layer_values * self.value_bytes
 
-    def _at_once(self, group: Group) -> int:
-        """How many of a member's matrices are summed and solved together."""
+    def _mixture(self, group: Group) -> Mixture | None:
         mixtures = (own for layout in self.structure.layouts for own in layout.mixtures)
-        return next((own.slices[0].stop for own in mixtures if group.members[0] in (own.first, own.last)), 1)
+        return next((own for own in mixtures if group.members[0] in (own.first, own.last)), None)
+
+    def _at_once(self, group: Group) -> int:
+        """How many of a member's matrices are solved together."""
+        return own.slices[0].stop if (own := self._mixture(group)) else 1
+
+    def _summed_at_once(self, group: Group) -> int:
+        return own.slices[0].stop * own.slices_at_once if (own := self._mixture(group)) else 1
 
     @property
     def has_banks(self) -> bool:
@@ -126,7 +132,7 @@ class Workload:
             return 0
         return max(
             sum(
-                self._at_once(group)
+                self._summed_at_once(group)
                 * sums_bytes(statistics_shapes(group, recipe, (self.sequences, self.length)))
                 for group in groups
             )
@@ -139,7 +145,8 @@ class Workload:
         groups = {group for groups in self.targets for group in groups}
         # A worker holds its own slice of a bank while it sums the others.
         return max(
-            (1 + bool(group.experts)) * self._at_once(group) * sums_bytes(moment_shapes(group, self.recipe))
+            (self._summed_at_once(group) + bool(group.experts) * self._at_once(group))
+            * sums_bytes(moment_shapes(group, self.recipe))
             for group in groups
         )
 

@@ -28,6 +28,11 @@ class Sums(dict[str, Tensor]):
         for (name, shape), part in zip(shapes.items(), self.flat.split(sizes), strict=True):
             self[name] = part.view(shape)
 
+    def clone(self) -> "Sums":
+        own = Sums({name: tuple(part.shape) for name, part in self.items()}, self.flat.device)
+        own.flat.copy_(self.flat)
+        return own
+
     def of(self, place: int) -> "Sums":
         """One expert's, of `stacked` sums."""
         own = Sums.__new__(Sums)

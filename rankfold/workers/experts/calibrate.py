@@ -105,6 +105,11 @@ class BankObserver:
             self._add({group: own.of(expert - experts.start) for group, own in sums.items()}, expert, pairs)
         return list(sums.values())
 
+    def routing_sums(self) -> dict[str, Sums]:
+        """What each bank stores besides its slices, by name. Call it before `publish`."""
+        self._routing["routed"].copy_(self._routed.counts)
+        return {group.name: self._routing.clone() for group in self._groups}
+
     def publish(self) -> None:
         """Once the sweep has passed."""
         worker, task = self._worker, self._task
@@ -119,7 +124,3 @@ class BankObserver:
                 artifacts[task.part(group, experts).statistics_keys[group.name]] = sums
             require_all((is_finite(sums.flat) for sums in all_sums), f"a statistic of layer {task.index}")
             worker.publish(artifacts)
-        worker.group.all_reduce(self._routing.flat)
-        self._routing["routed"].copy_(self._routed.counts)
-        if worker.group.owns(task.index):
-            worker.publish({task.statistics_keys[group.name]: self._routing for group in self._groups})

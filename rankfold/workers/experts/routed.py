@@ -10,7 +10,7 @@ An expert that no token chose is fitted on those alone.
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import accumulate
+from itertools import accumulate, batched
 from typing import Any
 
 import torch
@@ -116,13 +116,13 @@ class Routed:
         """In each round, every worker gets all workers' sums for one slice, or None after the last."""
         group, slices = self._worker.group, self._mixture.slices
         group.all_reduce(self.counts)
-        for start in range(0, len(slices), group.size):
+        for one_round in batched(slices, group.size):
             own = None
-            for owner, experts in enumerate(slices[start : start + group.size]):
-                sums = measure(experts)
-                for part in sums:
-                    group.reduce(part.flat, owner)
-                own = (experts, sums) if owner == group.id else own
+            for some in batched(enumerate(one_round), self._mixture.slices_at_once):
+                for owner, experts, sums in [(*place, measure(place[1])) for place in some]:
+                    for part in sums:
+                        group.reduce(part.flat, owner)
+                    own = (experts, sums) if owner == group.id else own
                 del sums, part
             yield own
         for batch in self._worker.batches:

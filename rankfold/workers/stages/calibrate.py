@@ -35,9 +35,8 @@ def calibrate_layer(worker: Worker, task: LayerTask, kinds: list[GradientKind], 
         sweep.backward(worker, task.index, layer, kinds, sweep.Observers(plain, *banks))
     else:
         sweep.forward(worker, task.index, layer, observer=sweep.Observers(plain, *banks))
-    worker.reduce_and_publish(
-        {task.statistics_keys[name]: own for name, own in plain.sums.items()}, task.index
-    )
+    sums = plain.sums | {name: own for observer in banks for name, own in observer.routing_sums().items()}
+    worker.reduce_and_publish({task.statistics_keys[name]: own for name, own in sums.items()}, task.index)
     for observer in banks:
         observer.publish()
 
