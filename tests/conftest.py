@@ -26,6 +26,20 @@ from support.tiny import save_model, write_corpus
 from rankfold.models import self_check
 
 
+def pytest_collection_modifyitems(items):
+    """Long files first and short ones last, so that no process is left to finish alone."""
+    places = {
+        "cluster": -2,
+        "end_to_end": -1,
+        "gpu": -1,
+        "workers": -1,
+        "reporting": 1,
+        "data": 2,
+        "config": 3,
+    }
+    items.sort(key=lambda item: places.get(item.path.parent.name, 0))
+
+
 @pytest.fixture(scope="session", autouse=True)
 def short_samples():
     """Each token of a report's samples is a round trip through the workers."""

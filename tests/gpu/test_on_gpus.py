@@ -2,6 +2,7 @@
 
 import json
 import os
+from functools import cache
 
 import pytest
 import torch
@@ -63,12 +64,13 @@ def stores(tmp_path_factory):
     return tmp_path_factory.mktemp("stores")
 
 
+@cache
+def float32_logits(path):
+    return logits_of(rankfold.load(path, dtype=torch.float32), random_tokens(16, 64))
+
+
 def error_of(job, report):
-    dense, compressed = (
-        logits_of(rankfold.load(path, dtype=torch.float32), random_tokens(16, 64))
-        for path in (job["model"], report.output)
-    )
-    return distance(compressed, dense)
+    return distance(float32_logits(report.output), float32_logits(job["model"]))
 
 
 def command(*words):
@@ -154,7 +156,7 @@ def test_eval_and_generate_agree_with_the_cpu(gpus, on_cpu, corpus, name, count)
 
 
 @pytest.mark.parametrize(
-    ("name", "cache"),
+    ("name", "latent"),
     [
         ("auto", None),
         ("auto", "kv"),
@@ -167,10 +169,10 @@ def test_eval_and_generate_agree_with_the_cpu(gpus, on_cpu, corpus, name, count)
         ("expert widths", None),
     ],
 )
-def test_a_loaded_model_runs_on_the_gpu(gpus, on_cpu, name, cache):
+def test_a_loaded_model_runs_on_the_gpu(gpus, on_cpu, name, latent):
     output, tokens = on_cpu(name)[1].output, random_tokens(2, 12)
     expected = logits_of(rankfold.load(output, dtype=torch.float32), tokens)
-    model = rankfold.load(output, latent_cache=cache)
+    model = rankfold.load(output, latent_cache=latent)
     with gpus(1):
         model.to("cuda")
         found = logits_of(model, tokens.to("cuda")).cpu()

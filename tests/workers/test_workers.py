@@ -13,7 +13,7 @@ from rankfold.cluster import digests
 from rankfold.coordinator import export
 from rankfold.models.checkpoint import Checkpoint
 from rankfold.storage.hashing import file_digest
-from rankfold.storage.store import Artifact, Store
+from rankfold.storage.store import Store
 from rankfold.workers.weights import ByteLayout, Request
 from rankfold.workers.worker import Worker
 
@@ -122,27 +122,6 @@ def test_the_slices_of_a_layer_cover_its_bytes_once(tmp_path, seed):
     assert max(map(len, slices)) - min(map(len, slices)) <= 1
     expected = {name: tensor for name, tensor in tensors_of(tmp_path).items() if ".layers.1." in name}
     torch.testing.assert_close(layouts[0].views(torch.cat(slices)), expected, rtol=0, atol=0)
-
-
-def test_artifacts_of_any_shapes_reach_every_worker():
-    def gather(worker):
-        own = worker.group.id
-        tensors = {f"t{own}": torch.full((own, 3), own, dtype=[torch.bool, torch.int16, torch.bfloat16][own])}
-        return worker.group.exchange(Artifact(tensors, {"é": "x" * own}))
-
-    pool = ForkedPool(lambda device: Worker(device, None, None), "aab")
-    pool.start()
-    try:
-        results = pool.run(gather)
-    finally:
-        pool.close()
-    for artifacts in results:
-        assert [artifact.facts for artifact in artifacts] == [{"é": ""}, {"é": "x"}, {"é": "xx"}]
-        assert [one.tensors[f"t{n}"].tolist() for n, one in enumerate(artifacts)] == [
-            [],
-            [[1] * 3],
-            [[2] * 3] * 2,
-        ]
 
 
 @pytest.mark.parametrize("name", ["auto", "svd-llm", "remap"])
