@@ -27,7 +27,7 @@ _ROUTING = {"experts", "router", "gate"}
 _VIEWS = ("View", "UnsafeView", "Reshape", "Clone", "Alias", "ToCopy")
 # Of the squares of a slice of experts' widths: what a GPU needs to be busy, and what is not worth splitting.
 _SLICE_VALUES, _LEAST_SLICE_VALUES = 1 << 25, 1 << 17
-_SLICES = 8  # at least, so that each GPU of a node has one
+_SLICES = 8  # that a bank is cut into where it can be, so that each GPU of a node has one
 _HELD_VALUES = 1 << 23  # of the slices that a worker sums before it meets the others
 
 

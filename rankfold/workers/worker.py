@@ -182,11 +182,12 @@ class Worker:
         return layer
 
     def publish(self, artifacts: Mapping[str, Tensors]) -> None:
-        """Writes them to the store, by key, while the next step computes."""
+        """Writes those that the store lacks, by key, while the next step computes."""
 
         def write() -> None:
             for key, tensors in artifacts.items():
-                self.store.write(key, Artifact(tensors))
+                if not self.store.has(key):
+                    self.store.write(key, Artifact(tensors))
 
         self.background.submit(write)
 

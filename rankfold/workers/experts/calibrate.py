@@ -124,3 +124,4 @@ class BankObserver:
                 artifacts[task.part(group, experts).statistics_keys[group.name]] = sums
             require_all((is_finite(sums.flat) for sums in all_sums), f"a statistic of layer {task.index}")
             worker.publish(artifacts)
+            del all_sums, sums, artifacts  # or they would stay through the next round

@@ -1,6 +1,6 @@
 """A worker's tokens at one layer's experts, handed out expert by expert.
 
-One pass over the data leaves the experts' input in the cache. The sums are then taken for a slice of the
+One pass over the data leaves the experts' input in the cache. The sums are then taken for a few of the
 experts at a time, so they fit however many experts there are, and each product covers many batches.
 
 Every expert also borrows one random sample of all tokens, which pulls its statistics toward the bank's.

@@ -57,9 +57,6 @@ def _decompose(
 
 
 def decompose_layer(worker: Worker, task: LayerTask) -> None:
-    def publish(artifacts: dict[str, Tensors]) -> None:
-        worker.publish({key: own for key, own in artifacts.items() if not worker.store.has(key)})
-
     weights, recipe, spectra, prices, bases = (
         worker.reader.take(),
         task.recipe,
@@ -79,8 +76,8 @@ def decompose_layer(worker: Worker, task: LayerTask) -> None:
         if not group.experts:
             (bases if recipe.keeps_basis else spectra).update(vectors)
         elif vectors:
-            publish({part.basis_key: vectors | found[0]})
+            worker.publish({part.basis_key: vectors | found[0]})
     artifacts = {task.basis_key: bases} if recipe.keeps_basis and spectra else {}
-    publish(
+    worker.publish(
         artifacts | {key: own for key, own in ((task.costs_key, prices), (task.spectrum_key, spectra)) if own}
     )
