@@ -33,10 +33,19 @@ def engines(plan: Plan) -> list[str]:
     return [f"vLLM, with its own kernels and on {_gpu_counts(plan)}", f"{other}, with compressed-tensors"]
 
 
+def _cached_values(plan: Plan) -> int:
+    """For one token, in all layers."""
+    blueprint, layouts = plan.checkpoint.blueprint, plan.structure.layouts
+    if blueprint.is_latent:
+        config = blueprint.config.get("text_config") or blueprint.config
+        return len(layouts) * (config["kv_lora_rank"] + config.get("qk_rope_head_dim", 0))
+    heads = [group.heads for layout in layouts for group in layout.groups if group.heads]
+    return sum(2 * own.kv * own.width for own in heads)
+
+
 def cache_tokens(plan: Plan, weights: int) -> int | None:
-    """Beside `weights` bytes in `cluster.device_memory`. None without that, or without the usual K and V."""
-    heads = [group.heads for layout in plan.structure.layouts for group in layout.groups if group.heads]
-    if not (heads and plan.job.cluster.device_memory):
+    """Beside `weights` bytes in `cluster.device_memory`. None without that, or without a known cache."""
+    token = _cached_values(plan) * _CACHE_VALUE_BYTES
+    if not (token and plan.job.cluster.device_memory):
         return None
-    token = sum(2 * own.kv * own.width * _CACHE_VALUE_BYTES for own in heads)
     return max(0, int(_USABLE * plan.job.cluster.device_memory - weights) // token)

@@ -7,6 +7,7 @@ import pytest
 import torch
 from support.forked import forked
 from support.tiny import logits_of, random_tokens, save_model, shard_bytes, tensors_of
+from support.tiny_experts import save_mixture
 from transformers import AutoModelForCausalLM
 
 import rankfold
@@ -143,3 +144,10 @@ def test_the_plan_names_the_engines_and_counts_the_cache(job, tmp_path):
     token = 2 * 2 * 2 * 16 * 2  # K and V, layers, heads, width, bytes
     assert stock.outputs[0].cache_tokens == (9 * 10**9 - stock.outputs[0].tensors) // token
     assert own.outputs[0].cache_tokens < stock.outputs[0].cache_tokens
+
+
+def test_latent_attention_caches_one_latent_and_one_rotary_key(job, tmp_path):
+    source = save_mixture(tmp_path / "model", "deepseek_v3", torch.bfloat16, intermediate_size=192)
+    fields = job(model=source, keep=0.3, targets="mlp", cluster={"device_memory": "10GB"})
+    (output,) = rankfold.plan(fields | STOCK).outputs
+    assert output.cache_tokens == (9 * 10**9 - output.tensors) // (2 * (64 + 8) * 2)

@@ -8,6 +8,7 @@ import torch
 from support.forked import forked
 from support.simulated_device import SimulatedDevice
 from support.tiny import save_model, shard_bytes
+from support.tiny_experts import save_mixture
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import rankfold
@@ -150,6 +151,19 @@ def test_the_device_holds_no_more_than_the_plan_says(job, corpus, tmp_path, fiel
         plan = rankfold.plan(fields)
         rankfold.run(fields)
     assert gpu.peak <= plan.device_memory <= 2 * gpu.peak
+
+
+def test_the_plan_bounds_the_device_memory_of_experts(job, tmp_path, monkeypatch):
+    # For tiny experts, transformers would copy an expert's weights for each of its tokens.
+    monkeypatch.setattr(
+        "transformers.integrations.moe.get_best_experts_implementation", lambda *_: "grouped_mm"
+    )
+    shape = {"hidden_size": 256, "num_local_experts": 32, "moe_intermediate_size": 64, "num_hidden_layers": 1}
+    fields = job(model=save_mixture(tmp_path / "model", "qwen3_moe", torch.bfloat16, **shape))
+    with SimulatedDevice() as gpu:
+        plan = rankfold.plan(fields)
+        rankfold.run(fields)
+    assert gpu.peak <= plan.device_memory <= 3 * gpu.peak
 
 
 def test_device_memory_caps_the_allocator_until_the_job_ends(job, monkeypatch):

@@ -64,13 +64,17 @@ def stores(tmp_path_factory):
     return tmp_path_factory.mktemp("stores")
 
 
-@cache
 def float32_logits(path):
     return logits_of(rankfold.load(path, dtype=torch.float32), random_tokens(16, 64))
 
 
+@cache
+def dense_logits(model):
+    return float32_logits(model)
+
+
 def error_of(job, report):
-    return distance(float32_logits(report.output), float32_logits(job["model"]))
+    return distance(float32_logits(report.output), dense_logits(job["model"]))
 
 
 def command(*words):

@@ -13,6 +13,7 @@ import rankfold
 from rankfold.models import random_reference, self_check
 from rankfold.models.blueprint import Blueprint
 from rankfold.models.writing import describing_files
+from rankfold.planning.memory import Workload
 
 
 def full_size(family, **settings):
@@ -66,7 +67,10 @@ def test_plan_checks_a_real_config_with_all_its_layers_and_allocates_none(family
     config.save_pretrained(tmp_path / "model")
     monkeypatch.setattr(np, "zeros", mock.Mock(wraps=np.zeros))
     monkeypatch.setattr(self_check, "_check_export", mock.Mock(wraps=self_check._check_export))
-    forecast = rankfold.plan(job(model=tmp_path / "model"))
+    with mock.patch.object(Workload, "sums", autospec=True, side_effect=Workload.sums) as sums:
+        forecast = rankfold.plan(job(model=tmp_path / "model"))
+    workload = sums.call_args.args[0]
+    assert workload.sums() + workload.moments() < 5e9  # DeepSeek's 256 experts would take over 100 GB at once
     reference, streamed = self_check._check_export.call_args.args
     assert forecast.layers == len(streamed.templates) == config.get_text_config().num_hidden_layers
     assert reference.model.num_parameters() < 1e7 < 1e10 < forecast.model_bytes

@@ -5,6 +5,7 @@ import os
 import pytest
 import torch
 from support.forked import forked
+from support.processes import markers
 from support.tiny import edit_weights, logits_of, shard_bytes
 from support.tiny_experts import save_mixture
 from support.whole_model import PaperSvd, Trace, damped, damped_by_channel, distance, finish, moment
@@ -186,7 +187,9 @@ def test_a_job_resumes_to_the_same_bytes_whichever_artifacts_were_not_yet_publis
         run.context.keys.fitted(run.context.plan.budgets[0])[1],
     ):
         store.folder.remove(f"artifacts/{key}.json")
+    published = markers(fields["store"])
     (again,) = rankfold.run(fields | {"output": str(tmp_path / "again")})
+    assert published.items() < markers(fields["store"]).items()
     assert shard_bytes(again.output) == shard_bytes(run.report.output)
 
 
