@@ -2,15 +2,18 @@
 
 import gc
 import multiprocessing
+import os
 import pickle
 import tempfile
 import traceback
 from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from pathlib import Path
 from unittest.mock import patch
 
 import torch
+import torch.distributed as dist
 from ray import cloudpickle
 
 from rankfold.cluster import engine
@@ -25,23 +28,49 @@ _PROCESSES.set_forkserver_preload(
 )
 
 
-def _serve(pipe, make_worker, device, simulated, blind):
+# Processes whose pool has closed. A new one takes as long to warm up as its share of a tiny job.
+_IDLE = []
+
+
+def _serve_one_pool(pipe, folder, make_worker, device, blind):
+    os.chdir(folder)
     with ExitStack() as stack:
-        gpu = stack.enter_context(SimulatedDevice()) if simulated else None
+        gpu = stack.enter_context(SimulatedDevice()) if device == "cuda" else None
         if blind:
             stack.enter_context(patch.object(tensor_files, "_identity", side_effect=FileNotFoundError))
-        worker = cloudpickle.loads(make_worker)(device)
+        worker = make_worker(device)
         worker.simulated_gpu = gpu
-        gc.freeze()
-        while True:
-            step, args = pickle.loads(pipe.recv_bytes())
+        while call := pickle.loads(pipe.recv_bytes()):
             try:
-                result = worker(step, *args)
+                result = worker(*call)
                 result = result.cpu() if isinstance(result, torch.Tensor) else result
             except Exception as error:
                 error.add_note(traceback.format_exc())
                 result = error
             pipe.send_bytes(cloudpickle.dumps(result))
+        worker.close()
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def _serve(pipe):
+    gc.freeze()
+    while True:
+        _serve_one_pool(pipe, *pickle.loads(pipe.recv_bytes()))
+        pipe.send("idle")
+
+
+def _new_process():
+    ours, theirs = _PROCESSES.Pipe()
+    process = _PROCESSES.Process(target=_serve, args=(theirs,), daemon=True)
+    process.start()
+    theirs.close()
+    return process, ours
+
+
+def _release(pipe):
+    pipe.send(None)
+    return pipe.recv()
 
 
 def _same(value):
@@ -58,17 +87,10 @@ class ForkedPool(Pool):
 
     def start(self):
         for node in self.nodes:
-            ours, theirs = _PROCESSES.Pipe()
-            settings = (
-                cloudpickle.dumps(self._make_worker),
-                self.device,
-                self.device == "cuda",
-                node in self._blind,
-            )
-            process = _PROCESSES.Process(target=_serve, args=(theirs, *settings), daemon=True)
-            process.start()
-            theirs.close()
-            self._members.append((process, ours, ThreadPoolExecutor(1)))
+            process, pipe = _IDLE.pop() if _IDLE else _new_process()
+            settings = Path.cwd(), self._make_worker, self.device, node in self._blind
+            pipe.send_bytes(cloudpickle.dumps(settings))
+            self._members.append((process, pipe, ThreadPoolExecutor(1)))
         self._join(["127.0.0.1"] * self.size, self._folder.name)
 
     def stop(self):
@@ -82,6 +104,10 @@ class ForkedPool(Pool):
     def close(self):
         if self._before_closing and self._members:
             self._before_closing(self)
+        replies = [thread.submit(_release, pipe) for _, pipe, thread in self._members]
+        if not wait(replies, timeout=10).not_done and not any(reply.exception() for reply in replies):
+            _IDLE.extend((process, pipe) for process, pipe, _ in self._members)
+            self._members = []
         self.stop()
         self._folder.cleanup()
 
@@ -91,7 +117,7 @@ class ForkedPool(Pool):
         def exchange():
             values = [arg.result() if isinstance(arg, Future) else arg for arg in args]
             try:
-                pipe.send_bytes(cloudpickle.dumps((step, values)))
+                pipe.send_bytes(cloudpickle.dumps((step, *values)))
                 result = pickle.loads(pipe.recv_bytes())
             except (EOFError, OSError):
                 raise WorkerLostError(f"worker {worker} was lost") from None
