@@ -51,3 +51,10 @@ def by_rows(team: Team, function: Callable[..., Tensor], *matrices: Tensor) -> T
         return function(*matrices)
     count = len(matrices[0])
     return gather_rows(team, function(*(matrix[rows_of(team, count)] for matrix in matrices)), count)
+
+
+def agreed(team: Team, tensor: Tensor) -> Tensor:
+    """The first worker's value of what all have computed, as unlike processors round differently."""
+    tensor = tensor.contiguous()
+    team.broadcast(tensor, 0)
+    return tensor

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from rankfold.methods.products import linear
+from rankfold.methods.team import ALONE, Team, agreed, by_rows, gather_rows, rows_of
 
 _R1_SHARES = (0.02, 0.05, 0.08, 0.12, 0.16, 0.21, 0.27, 0.34, 0.42, 0.52, 0.66, 0.85)
 _R2_SHARES = (5 / 8, 3 / 4, 7 / 8, 1)
@@ -102,28 +103,32 @@ def errors(full: Tucker, shape: Shape, pattern: str) -> tuple[Tensor, Tensor]:
     return total - inside, inside - kept.sum(dtype=torch.float64)
 
 
-def choose_shape(full: Tucker, candidates: list[Shape], pattern: str, beta: float) -> Shape:
+def choose_shape(
+    full: Tucker, candidates: list[Shape], pattern: str, beta: float, team: Team = ALONE
+) -> Shape:
     """The candidate with the least E_sub + β D_sp (proposition 3.1)."""
-
-    def score(shape: Shape) -> float:
+    scores = full.core.new_zeros(len(candidates), dtype=torch.float64)
+    own = rows_of(team, len(candidates))
+    for place, shape in enumerate(candidates[own], own.start):
         subspace, sparsity = errors(full, shape, pattern)
-        return float(subspace + beta * sparsity)
+        scores[place] = subspace + beta * sparsity
+    return candidates[int(gather_rows(team, scores[own], len(candidates)).argmin())]
 
-    return min(candidates, key=score)
 
-
-def _procrustes(Z: Tensor) -> Tensor:
+def _procrustes(Z: Tensor, team: Team = ALONE) -> Tensor:
     """The orthonormal U that maximises ⟨U, Z⟩, as Z (ZᵀZ)^-½: `eigh` is several times faster than an SVD."""
     exact = Z.double()
-    squares, V = torch.linalg.eigh(exact.T @ exact)
+    squares, V = torch.linalg.eigh(by_rows(team, lambda own: own @ exact, exact.T))
     squares = squares.clamp_min(1e-15 * squares[-1] + 1e-300)
-    return (exact @ ((V * squares.rsqrt()) @ V.T)).to(Z.dtype)
+    root = by_rows(team, lambda own: (own * squares.rsqrt()) @ V.T, V)
+    return by_rows(team, lambda own: (own @ root).to(Z.dtype), exact)
 
 
-def refit(tensor: Tensor, fit: Tucker) -> Tucker:
+def refit(tensor: Tensor, fit: Tucker, team: Team = ALONE) -> Tucker:
     """A Procrustes step on each factor, then the projection onto the same support (appendix B.2)."""
-    U1 = _procrustes(linear((fit.U2 @ fit.core).flatten(0, 1).T, tensor.flatten(0, 1).T).T)
-    reduced = linear(tensor, U1.T)  # [slices, head width, R1]
+    rows, fitted = tensor.flatten(0, 1), (fit.U2 @ fit.core).flatten(0, 1)
+    U1 = _procrustes(by_rows(team, lambda own: linear(fitted.T, own).T, rows.T), team)
+    reduced = by_rows(team, lambda own: linear(own, U1.T), rows).unflatten(0, tensor.shape[:2])
     U2 = _procrustes((reduced @ fit.core.mT).sum(0))
     return Tucker(U1, U2, (U2.T @ reduced) * fit.support, fit.support)
 
@@ -138,14 +143,18 @@ def prune(fit: Tucker, count: int, pattern: str) -> Tucker:
     return replace(fit, core=fit.core * support, support=support)
 
 
-def stages(tensor: Tensor, fit: Tucker, K: int, pattern: str, alpha: float, refits: int) -> Iterator[Tucker]:
+def stages(
+    tensor: Tensor, fit: Tucker, K: int, pattern: str, alpha: float, refits: int, team: Team = ALONE
+) -> Iterator[Tucker]:
     """The fit after each round of gradual pruning, ending with K entries (appendix B.2)."""
+    # Singular vectors have arbitrary signs, so a team starts from one worker's.
+    fit = replace(fit, **{name: agreed(team, getattr(fit, name)) for name in ("U1", "U2", "core")})
     count = fit.core.numel()
     while True:
         count = max(count - math.ceil(alpha * count), K)
         fit = prune(fit, count, pattern)
         for _ in range(refits):
-            fit = refit(tensor, fit)
+            fit = refit(tensor, fit, team)
         yield fit
         if count == K:
             return

@@ -286,8 +286,8 @@ class Work:
                 sum(own.m for own in group.members),
             )
             yield Term("fit", "eigh", refits, 1, n // 2)
-            yield Term("fit", "float32 flops", refits * 2 * rows * n * n, 1)
-            yield Term("fit", "float64 flops", refits * 5 * n**3 / 4, 1)
+            yield Term("fit", "float32 flops", refits * 2 * rows * n * n, self.workers)
+            yield Term("fit", "float64 flops", refits * 5 * n**3 / 4, self.workers)
 
     def _sequential(self, ranks: dict[Projection, int], fitted: int) -> Iterator[Term]:
         recipe, plan, saved = self.recipe, self.plan, self._saved(ranks)

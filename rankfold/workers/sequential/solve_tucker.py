@@ -1,4 +1,7 @@
-"""Fits Q, K and V as one sparse Tucker tensor: steps 6 to 16 of FTC's Algorithm 1."""
+"""Fits Q, K and V as one sparse Tucker tensor: steps 6 to 16 of FTC's Algorithm 1.
+
+All workers take part, and share its large products by rows.
+"""
 
 from collections import deque
 
@@ -8,6 +11,7 @@ from torch import Tensor
 from rankfold.config.recipe import Recipe
 from rankfold.methods import factors, tucker
 from rankfold.methods.metric import Metric
+from rankfold.methods.team import agreed
 from rankfold.models.structure import Group
 from rankfold.workers.encoding import Encoder, Fitted
 from rankfold.workers.sequential.exact import guarded
@@ -46,7 +50,7 @@ def is_tucker(task: LayerTask, group: Group) -> bool:
 def solve_tucker(targets: Targets, statistics: Statistics, encoder: Encoder) -> Fitted:
     group = targets.group
     assert group.heads is not None
-    task, recipe = targets.task, targets.recipe
+    task, recipe, team = targets.task, targets.recipe, targets.team
     target = torch.cat([targets.target(member) for member in group.members]).view(
         -1, group.heads.width, group.n
     )
@@ -70,19 +74,19 @@ def solve_tucker(targets: Targets, statistics: Statistics, encoder: Encoder) -> 
         tensor = (whitened / norms).float().repeat_interleave(copies, 0)
         full = tucker.hosvd(tensor)
         # A retry of the guard keeps the ranks of the first attempt.
-        shapes[:] = [tucker.choose_shape(full, shapes, recipe.core, recipe.sparsity_discount)]
+        shapes[:] = [tucker.choose_shape(full, shapes, recipe.core, recipe.sparsity_discount, team)]
         fit = tucker.corner(full, shapes[0])
         if recipe.core == "2:4":
             fit = tucker.align_to_two_of_four(fit, recipe.rotation_gain)
         (fit,) = deque(
-            tucker.stages(tensor, fit, shapes[0].K, recipe.core, recipe.prune_rate, recipe.refits), 1
+            tucker.stages(tensor, fit, shapes[0].K, recipe.core, recipe.prune_rate, recipe.refits, team), 1
         )
         core, right = (
             fit.core[first_copies].to(target.dtype) * norms,
             metric.unwhiten(fit.U1.T.to(target.dtype)),
         )
         left = (fit.U2.to(target.dtype) @ core / row_weights).flatten(0, 1)
-        return (core, right, fit, fit.support[first_copies]), factors.product_norm(left, right)
+        return (core, right, fit, fit.support[first_copies]), agreed(team, factors.product_norm(left, right))
 
     (core, right, fit, support), metric, retries = guarded(
         targets, under, target, recipe.input_metric and recipe.qkv_whitening

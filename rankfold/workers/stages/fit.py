@@ -46,10 +46,11 @@ def _solve_group(
     first, statistics = task.groups.index(group), task.statistics(worker, group)
     owners = {member: worker.group.owner(number) for number, member in enumerate(group.members, first)}
     own = [member for member, owner in owners.items() if owner == worker.group.id]
-    together = task.recipe.keeps_basis and not is_tucker(task, group)
+    together = task.recipe.keeps_basis or is_tucker(task, group)
     targets = Targets(task, group, streams.source, moments, worker.group if together else ALONE)
     if is_tucker(task, group):
-        return solve_tucker(targets, statistics, encoder) if worker.group.owns(first) else Fitted(), []
+        fit = solve_tucker(targets, statistics, encoder)
+        return fit if worker.group.owns(first) else Fitted(), []
     if together:
         group_bases = bases.take(group)
         with worker.activity.as_one_operation():
