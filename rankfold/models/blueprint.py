@@ -107,9 +107,10 @@ class Blueprint:
         return known and "vision_config" in self.config and not self.code
 
     @property
-    def is_latent(self) -> bool:
-        """Whether it has DeepSeek's latent attention."""
-        return bool((self.config.get("text_config") or self.config).get("kv_lora_rank"))
+    def latent_width(self) -> int:
+        """What DeepSeek's latent attention caches for a token in one layer; 0 for any other attention."""
+        config = self.config.get("text_config") or self.config
+        return config["kv_lora_rank"] + config.get("qk_rope_head_dim", 0) if config.get("kv_lora_rank") else 0
 
     @contextmanager
     def _folder(self) -> Iterator[Path]:

@@ -12,7 +12,7 @@ _USABLE = 0.9
 
 def runs_in_vllm(plan: Plan) -> bool:
     banks = any(member.experts for member in plan.matrices.values())
-    return plan.job.is_stock or not (banks or plan.checkpoint.blueprint.is_latent)
+    return plan.job.is_stock or not (banks or plan.checkpoint.blueprint.latent_width)
 
 
 def _gpu_counts(plan: Plan) -> str:
@@ -36,9 +36,8 @@ def engines(plan: Plan) -> list[str]:
 def _cached_values(plan: Plan) -> int:
     """For one token, in all layers."""
     blueprint, layouts = plan.checkpoint.blueprint, plan.structure.layouts
-    if blueprint.is_latent:
-        config = blueprint.config.get("text_config") or blueprint.config
-        return len(layouts) * (config["kv_lora_rank"] + config.get("qk_rope_head_dim", 0))
+    if blueprint.latent_width:
+        return len(layouts) * blueprint.latent_width
     heads = [group.heads for layout in layouts for group in layout.groups if group.heads]
     return sum(2 * own.kv * own.width for own in heads)
 
