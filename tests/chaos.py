@@ -21,6 +21,7 @@ from pathlib import Path
 from support.forked import forked
 from support.processes import Command, is_alive, markers, wait_for, wait_until_gone
 from support.tiny import save_model, shard_bytes, write_corpus, write_job
+from support.tiny_experts import save_mixture
 
 import rankfold
 from rankfold.reporting.position import Position
@@ -29,14 +30,16 @@ KINDS = {
     "sequential": {"method": "auto"},
     "sweeps": {"method": "io-svd"},
     "remap": {"method": "io-svd", "precision": "remap"},
+    "experts": {"method": "auto"},
 }
 
 
 class Chaos:
     def __init__(self, folder, seed, **config):
         self.folder, self.random = Path(folder), random.Random(seed)
+        self.dense = save_model(self.folder / "dense", **config)
+        self.mixture = save_mixture(self.folder / "mixture", "qwen3_moe", **config)
         self.job = {
-            "model": str(save_model(self.folder / "model", **config)),
             "keep": 0.6,
             "calibration": {"data": str(write_corpus(self.folder / "text.txt")), "samples": 7, "length": 32},
             "evaluation": {"samples": 3},
@@ -47,7 +50,8 @@ class Chaos:
         self.orphans = []  # of killed coordinators; the next one starts beside them
 
     def fields(self, kind, name):
-        return self.job | KINDS[kind] | {"output": str(self.folder / name)}
+        model = self.mixture if kind == "experts" else self.dense
+        return self.job | KINDS[kind] | {"model": str(model), "output": str(self.folder / name)}
 
     def start(self, kind, name):
         path = write_job(self.folder / f"{name}.yaml", self.fields(kind, name))
@@ -107,7 +111,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--kills", type=int, default=50)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--per-job", type=int, default=17)
+    parser.add_argument("--per-job", type=int, default=13)
     args = parser.parse_args()
     os.environ["OMP_NUM_THREADS"] = "1"
     with tempfile.TemporaryDirectory() as folder:
