@@ -1,12 +1,16 @@
 """What three workers do together, at shapes that tiny models do not reach."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 import torch
 from support.forked import ForkedPool
+from support.whole_model import correlated, distance
 
+from rankfold.methods import tucker
 from rankfold.methods.metric import Damping, Gram, Metric
+from rankfold.methods.team import ALONE
 from rankfold.storage.store import Artifact
 from rankfold.workers.experts.routed import Routed
 from rankfold.workers.sums import Sums
@@ -45,6 +49,22 @@ def test_a_team_factorises_a_matrix_of_several_panels(pool, width, weakest_first
     for metric in pool.run(factorise):
         assert len(metric.panels) == 3
         torch.testing.assert_close(metric.solve(x[:4] @ damped), x[:4])
+
+
+@pytest.mark.parametrize("pattern", ["sparse", "2:4"])
+def test_a_team_fits_a_tucker_tensor_as_one_worker_does_whatever_its_signs(pool, pattern):
+    tensor = correlated(8 * 16, 64).float().view(8, 16, 64)
+    shapes = tucker.TuckerBudget(6000, 2, pattern).candidates(tensor.shape)
+
+    def fit_on(team):
+        full = tucker.hosvd(tensor)
+        full = replace(full, U1=-full.U1, core=-full.core) if team.id == 1 else full
+        shape = tucker.choose_shape(full, shapes, pattern, 0.5, team)
+        *_, fit = tucker.stages(tensor, tucker.corner(full, shape), shape.K, pattern, 0.3, 2, team)
+        return fit.dense()
+
+    for found in pool.run(lambda worker: fit_on(worker.group)):
+        assert distance(found, fit_on(ALONE)) < 1e-4
 
 
 @pytest.mark.parametrize("at_once", [1, 2, 7])
