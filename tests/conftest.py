@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import shutil
@@ -43,8 +44,26 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session", autouse=True)
 def short_samples():
     """Each token of a report's samples is a round trip through the workers."""
-    with patch.multiple("rankfold.coordinator.evaluate", _SAMPLE_TOKENS=8, _FEWEST_SAMPLE_TOKENS=8):
+    with patch.multiple("rankfold.coordinator.evaluate", _SAMPLE_TOKENS=4, _FEWEST_SAMPLE_TOKENS=4):
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def small_files_in_line():
+    """Zarr hands each file to a thread, which takes longer than a tiny file does."""
+
+    async def in_line(function, *args, **kwargs):
+        return function(*args, **kwargs)
+
+    with patch("asyncio.to_thread", in_line):
+        yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def earlier_objects_unscanned():
+    """A recovery collects garbage, and would walk every library that earlier tests have imported."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="module", autouse=True)

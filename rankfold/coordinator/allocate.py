@@ -94,11 +94,15 @@ def _narrow(pricing: _Pricing, ladders: dict[str, Ladder], room: int) -> tuple[T
     plan, recipe, menus, others = pricing.plan, pricing.plan.recipe, [], dict(ladders)
 
     @cache
+    def of_shapes(shapes: tuple[tuple[int, int], ...], full: int, stack: int) -> tuple[list[Ladder], Ladder]:
+        own = [plan.ladder(m, n, full).times(stack) for m, n in shapes]
+        return own, _padded(own)
+
     def by_count(mlp: Mlp, member: Projection) -> tuple[list[Ladder], Ladder]:
         counts = channels.channel_counts(mlp.channels, recipe.rank_floor)
-        full = min(member.m, member.n)
-        own = [plan.ladder(*mlp.shape(member, count), full).times(member.count) for count in counts]
-        return own, _padded(own)
+        return of_shapes(
+            tuple(mlp.shape(member, count) for count in counts), min(member.m, member.n), member.count
+        )
 
     for last, (prefix, mlp) in plan.mlps.items():
         falling = (

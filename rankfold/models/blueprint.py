@@ -4,9 +4,10 @@ import json
 import re
 import tempfile
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import lru_cache, wraps
 from pathlib import Path
 from typing import Any
 
@@ -162,6 +163,23 @@ class Blueprint:
             # No window is padded, though one may start or end with the padding token's id.
             part.warn_if_padding_and_no_attention_mask = _no_warning
         return model.eval().requires_grad_(False)
+
+
+def once_per_architecture[Result](find: Callable[[Blueprint], Result]) -> Callable[[Blueprint], Result]:
+    """Caches what follows from the stock architecture alone. A job asks several times, and each answer builds
+    a model."""
+
+    @lru_cache(16)
+    def known(config: str, code: tuple[tuple[str, bytes], ...]) -> Result:
+        return find(Blueprint(json.loads(config), dict(code), {}))
+
+    return wraps(find)(lambda blueprint: known(json.dumps(blueprint.config), tuple(blueprint.code.items())))
+
+
+@once_per_architecture
+def shared_skeleton(blueprint: Blueprint) -> PreTrainedModel:
+    """For reading only."""
+    return blueprint.skeleton()
 
 
 def _no_warning(*args: Any) -> None:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from transformers.cache_utils import CacheLayerMixin, DynamicCache, DynamicLayer
 
 from rankfold.errors import InputError
-from rankfold.models.blueprint import Blueprint
+from rankfold.models.blueprint import Blueprint, once_per_architecture
 from rankfold.models.streaming import Call, StreamedModel, first_tensor, zero_weights
 
 
@@ -157,6 +157,7 @@ def _probe(model: StreamedModel, index: int) -> CacheShape:
     return CacheShape(sizes[1] - sizes[0], max(0, 3 * sizes[0] - 2 * sizes[1]))
 
 
+@once_per_architecture
 @torch.no_grad()
 def cache_shapes(blueprint: Blueprint) -> list[CacheShape]:
     """Found by decoding a token with each kind of layer, which also shows whether that can be done."""

@@ -6,7 +6,7 @@ from typing import Any
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from rankfold.errors import InputError
-from rankfold.models.blueprint import Blueprint
+from rankfold.models.blueprint import Blueprint, shared_skeleton
 from rankfold.models.files import ModelFiles
 from rankfold.models.runtime.rankfold_model import Compressed
 
@@ -25,7 +25,7 @@ def load(path: str | PathLike[str], trust_remote_code: bool = False, **options: 
     options.setdefault("use_kernels", False)  # on a GPU, transformers would fetch kernels from the hub
     if blueprint.code:
         return AutoModelForCausalLM.from_pretrained(source.folder, trust_remote_code=True, **options)
-    stock = type(blueprint.skeleton())
+    stock = type(shared_skeleton(blueprint))
     # transformers initialises a stock class's embedding, and fails if that is packed. A subclass is spared.
     bases = (Compressed, stock) if blueprint.forms else (stock,) if _packs_embedding(blueprint) else ()
     model_class: Any = type(f"Rankfold{stock.__name__}", bases, {}) if bases else stock

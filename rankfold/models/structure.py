@@ -1,10 +1,9 @@
 """What a layer's projections do, found by running it once on zeros and reading the autograd graph."""
 
 import inspect
-import json
 from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -13,7 +12,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from rankfold.errors import InputError, RankfoldError
-from rankfold.models.blueprint import Blueprint, cause
+from rankfold.models.blueprint import Blueprint, cause, once_per_architecture
 from rankfold.models.mlps import are_independent, last_input
 from rankfold.models.runtime.rankfold_experts import Experts, bank_names, routing_of, takes_every_token
 from rankfold.models.runtime.rankfold_forms import projection_shape
@@ -352,14 +351,8 @@ def _trace(model: StreamedModel, index: int, start: Tensor) -> Layout:
     )
 
 
+@once_per_architecture
 def find_structure(blueprint: Blueprint) -> Structure:
-    return _structure(json.dumps(blueprint.config), tuple(blueprint.code.items()))
-
-
-@lru_cache(16)
-def _structure(config: str, code: tuple[tuple[str, bytes], ...]) -> Structure:
-    """A job asks several times, and each would run a layer at its real width."""
-    blueprint = Blueprint(json.loads(config), dict(code), {})
     try:
         return streamed_structure(StreamedModel(blueprint, torch.device("cpu"), torch.float32))
     except RankfoldError:

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from rankfold.models.blueprint import Blueprint
+from rankfold.models.blueprint import Blueprint, shared_skeleton
 from rankfold.models.checkpoint import Checkpoint, Tensors, Weights
 from rankfold.models.random_reference import Fault, Reference, blaming, random_reference, trial
 from rankfold.models.runtime.rankfold_matrices import IntegerMatrix, Spec, integer_spec
@@ -92,7 +92,7 @@ def find_tables(checkpoint: Checkpoint) -> list[Table]:
     """Those that can be packed, the embedding first. A model's code may read a table's floats itself."""
     blueprint, names = checkpoint.blueprint, (checkpoint.embedding_name, checkpoint.head_name)
     sound = _sound(json.dumps(blueprint.config), tuple(blueprint.code.items()), *names)
-    model = blueprint.skeleton()
+    model = shared_skeleton(blueprint)
     # Files that hold a tied pair with different values make a model that the trial has not seen.
     untied = {first for copy, first in model.all_tied_weights_keys.items() if copy not in checkpoint.tied}
     return [

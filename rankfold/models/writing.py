@@ -13,7 +13,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from transformers import PreTrainedModel
 
-from rankfold.models.blueprint import Blueprint
+from rankfold.models.blueprint import Blueprint, shared_skeleton
 from rankfold.models.checkpoint import Checkpoint, Tensors, Weights
 from rankfold.models.files import INDEX
 from rankfold.models.runtime.rankfold_experts import is_bank
@@ -147,7 +147,7 @@ def describing_files(
     """`config.json`, and the modelling files if any module is compressed. `model` saves building one."""
     if not forms:
         return {"config.json": to_json(blueprint.config)}
-    model = model or blueprint.skeleton()
+    model = model or shared_skeleton(blueprint)
     classes = {"AutoModelForCausalLM": model, "AutoModel": model.base_model}
     classes |= (
         {"AutoModelForImageTextToText": model, "AutoModelForMultimodalLM": model} if blueprint.sees else {}

@@ -23,13 +23,11 @@ from rankfold.cluster import engine
 from rankfold.cluster.ray_pool import RayPool
 from rankfold.cluster.ray_session import ray_session
 from rankfold.cluster.watchdog import Watchdog
-from rankfold.config.job import Cluster
 from rankfold.errors import DeviceMemoryError, WorkerLostError
 from rankfold.workers.activity import Activity, Pulse
 from rankfold.workers.collectives import Collectives
 from rankfold.workers.device_errors import device_errors
 from rankfold.workers.stages import sweep
-from rankfold.workers.worker import Worker
 
 
 @pytest.fixture(scope="module")
@@ -58,6 +56,19 @@ def troubled(cluster, corpus, tmp_path_factory):
             run.sockets = [
                 socket for process in filter(is_alive, family) for socket in process.net_connections()
             ]
+
+        def close(self):
+            run.passed_on = self.fetch(
+                [self.call(1, lambda worker, ones: float(ones.sum()), self.call(0, busy))]
+            )
+            super().close()
+
+    def busy(worker):
+        until = time.monotonic() + cluster["timeout"] + 3
+        while time.monotonic() < until:
+            result = torch.ones(2)
+            time.sleep(0.05)
+        return result
 
     plan = {1: faults.out_of_memory, 2: faults.cuda_error, 3: faults.hang}
     worker = partial(
@@ -111,22 +122,8 @@ def test_more_workers_than_the_cluster_has_room_for_end_a_bounded_wait(job, clus
         rankfold.run(job(cluster=cluster | {"workers": 3, "device": "cpu", "timeout": 1}))
 
 
-def test_a_worker_that_waits_for_a_busy_ones_result_is_not_taken_for_silent(cluster):
-    def busy(worker):
-        until = time.monotonic() + 5
-        while time.monotonic() < until:
-            result = torch.ones(2)
-            time.sleep(0.05)
-        return result
-
-    pool = RayPool(
-        Cluster(**cluster | {"device": "cpu", "timeout": 3}), partial(Worker, store=None, scratch=None)
-    )
-    try:
-        pool.start()
-        assert pool.fetch([pool.call(1, lambda worker, ones: float(ones.sum()), pool.call(0, busy))]) == [2]
-    finally:
-        pool.close()
+def test_a_worker_that_waits_for_a_busy_ones_result_is_not_taken_for_silent(troubled):
+    assert troubled.passed_on == [2]
 
 
 def test_a_gpu_that_stays_unusable_in_this_process_ends_the_job_at_once(job, monkeypatch):
