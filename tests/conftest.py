@@ -66,6 +66,10 @@ def earlier_objects_unscanned():
     gc.freeze()
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton's bindings list their objects as leaks
+
+
 @pytest.fixture(scope="module", autouse=True)
 def common_families_unchecked(request):
     """The check of an architecture takes as long as a tiny job. Hundreds of jobs take one of two families in

@@ -118,7 +118,9 @@ def choose_shape(
 def _procrustes(Z: Tensor, team: Team = ALONE) -> Tensor:
     """The orthonormal U that maximises ⟨U, Z⟩, as Z (ZᵀZ)^-½: `eigh` is several times faster than an SVD."""
     exact = Z.double()
-    squares, V = torch.linalg.eigh(by_rows(team, lambda own: own @ exact, exact.T))
+    gram = by_rows(team, lambda own: own @ exact, exact.T)
+    # Rows of the root must come from one decomposition, or the weak directions blow up its rounding.
+    squares, V = (agreed(team, part) for part in torch.linalg.eigh(gram))
     squares = squares.clamp_min(1e-15 * squares[-1] + 1e-300)
     root = by_rows(team, lambda own: (own * squares.rsqrt()) @ V.T, V)
     return by_rows(team, lambda own: (own @ root).to(Z.dtype), exact)

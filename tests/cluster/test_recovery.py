@@ -58,10 +58,13 @@ def troubled(cluster, corpus, tmp_path_factory):
             ]
 
         def close(self):
-            run.passed_on = self.fetch(
-                [self.call(1, lambda worker, ones: float(ones.sum()), self.call(0, busy))]
-            )
-            super().close()
+            self._watchdog = Watchdog(cluster["timeout"])  # the hang has made the first one more patient
+            try:
+                if self._actors:
+                    ones = self.call(0, busy)
+                    run.passed_on = self.fetch([self.call(1, lambda worker, ones: float(ones.sum()), ones)])
+            finally:
+                super().close()
 
     def busy(worker):
         until = time.monotonic() + cluster["timeout"] + 3

@@ -86,6 +86,7 @@ class ForkedPool(Pool):
         self._folder, self._members = tempfile.TemporaryDirectory(), []
 
     def start(self):
+        _IDLE[:] = [(process, pipe) for process, pipe in _IDLE if process.is_alive()]
         for node in self.nodes:
             process, pipe = _IDLE.pop() if _IDLE else _new_process()
             settings = Path.cwd(), self._make_worker, self.device, node in self._blind

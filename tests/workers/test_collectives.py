@@ -1,12 +1,12 @@
 """What three workers do together, at shapes that tiny models do not reach."""
 
-from dataclasses import replace
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 import torch
 from support.forked import ForkedPool
-from support.whole_model import correlated, distance
+from support.whole_model import distance
 
 from rankfold.methods import tucker
 from rankfold.methods.metric import Damping, Gram, Metric
@@ -52,19 +52,24 @@ def test_a_team_factorises_a_matrix_of_several_panels(pool, width, weakest_first
 
 
 @pytest.mark.parametrize("pattern", ["sparse", "2:4"])
-def test_a_team_fits_a_tucker_tensor_as_one_worker_does_whatever_its_signs(pool, pattern):
-    tensor = correlated(8 * 16, 64).float().view(8, 16, 64)
-    shapes = tucker.TuckerBudget(6000, 2, pattern).candidates(tensor.shape)
+def test_a_team_of_unlike_processors_fits_a_tucker_tensor_as_one_worker_does(pool, pattern):
+    noise = torch.randn(12, 32, 256, generator=torch.Generator().manual_seed(0))
+    tensor, eigh = noise * torch.arange(1, 257) ** -1.5, torch.linalg.eigh
+    shapes = tucker.TuckerBudget(120_000, 2, pattern).candidates(tensor.shape)
 
-    def fit_on(team):
-        full = tucker.hosvd(tensor)
-        full = replace(full, U1=-full.U1, core=-full.core) if team.id == 1 else full
-        shape = tucker.choose_shape(full, shapes, pattern, 0.5, team)
-        *_, fit = tucker.stages(tensor, tucker.corner(full, shape), shape.K, pattern, 0.3, 2, team)
-        return fit.dense()
+    def other_eigh(matrix):
+        """Differs in its rounding and its signs."""
+        values, vectors = eigh(matrix.flip(0, 1))
+        return torch.return_types.linalg_eigh((values, -vectors.flip(0)))
 
-    for found in pool.run(lambda worker: fit_on(worker.group)):
-        assert distance(found, fit_on(ALONE)) < 1e-4
+    def error_on(team):
+        with patch("torch.linalg.eigh", other_eigh if team.id == 1 else eigh):
+            full = tucker.hosvd(tensor)
+            shape = tucker.choose_shape(full, shapes, pattern, 0.5, team)
+            *_, fit = tucker.stages(tensor, tucker.corner(full, shape), shape.K, pattern, 0.3, 2, team)
+        return distance(fit.dense(), tensor)
+
+    assert pool.run(lambda worker: error_on(worker.group)) == pytest.approx([error_on(ALONE)] * 3, rel=0.02)
 
 
 @pytest.mark.parametrize("at_once", [1, 2, 7])
