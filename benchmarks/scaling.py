@@ -26,9 +26,9 @@ from rankfold.config.job import Cluster
 
 # name: shape, job, layers, tokens in each of the sequences
 CASES = {
-    "auto": ("qwen3-32b-eighth", "auto", 16, 160),
-    "auto, int4": ("qwen3-32b-eighth", "auto+int4@0.22", 16, 192),
-    "io-svd": ("qwen3-32b-eighth", "io-svd", 16, 224),
+    "auto": ("qwen3-32b-eighth", "auto", 16, 128),
+    "auto, int4": ("qwen3-32b-eighth", "auto+int4@0.22", 16, 128),
+    "io-svd": ("qwen3-32b-eighth", "io-svd", 16, 128),
     "experts": ("experts-eighth", "auto", 16, 384),
     "ftc": ("qwen3-32b-eighth", "ftc", 8, 128),
     "refine": ("qwen3-32b-eighth", "auto+refine", 8, 32),

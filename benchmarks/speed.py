@@ -34,7 +34,7 @@ def add_options(parser):
     add("--workers", nargs="*", type=int, default=[2], help="numbers of Ray workers for the jobs of --ray")
     add("--ray", nargs="*", default=["auto"], help="the jobs that also run on Ray")
     add("--further", nargs="*", default=["io-svd"], help=f"the jobs that go on to keep {FURTHER_KEEP}")
-    add("--few", nargs="*", type=int, default=[2], help="numbers of windows on which auto also runs")
+    add("--few", nargs="*", type=int, default=[3], help="numbers of windows on which auto also runs")
     add("--samples", type=int, default=32)
     add("--length", type=int, default=512)
 
