@@ -5,10 +5,10 @@ import os
 import re
 import sys
 
-# Most of them do little but import torch, and by default a fifth of that time goes to collections.
-# Memory is measured with the collector that users have.
+# Memory is measured with the collector that users have, and with every library that may get imported.
 if not os.environ.get("PYTEST_CURRENT_TEST", "").startswith("tests/memory"):
+    # Most processes do little but import torch, and by default a fifth of that time goes to collections.
     gc.set_threshold(1_000_000)
-# The command and Ray's workers run as in a plain install. transformers would import these if it found them.
-if re.search(r"-m rankfold |/default_worker\.py ", " ".join(sys.orig_argv)):
-    sys.modules |= dict.fromkeys(("accelerate", "scipy", "sklearn"))
+    # The command and Ray's workers run as in a plain install. transformers imports these if it finds them.
+    if re.search(r"-m rankfold |/default_worker\.py ", " ".join(sys.orig_argv)):
+        sys.modules |= dict.fromkeys(("accelerate", "scipy", "sklearn"))
